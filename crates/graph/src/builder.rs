@@ -1,0 +1,274 @@
+//! The interface that models are written against.
+
+use std::{cell::RefCell, fmt::Display, ops};
+
+use antiphon_weights::{Checkpoint, Tensor};
+
+use crate::{
+    Activation, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Error, Gather, Graph, Heads, Index, Keys,
+    Matrix, NormKind, ProgramId, Reach, SpaceId, Window,
+    graph::{Affine, Node, NodeId, Op, Program},
+};
+
+/// Whether a module has a `bias` tensor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bias {
+    /// It has one.
+    Yes,
+    /// It has none.
+    No,
+}
+
+/// Records a model's ops. The first missing or misshapen weight is reported by [`finish`](Self::finish), so model
+/// code needs no error handling. Ops whose shapes disagree are a bug in the model, and panic.
+pub struct Builder<'c> {
+    checkpoint: &'c Checkpoint,
+    graph: RefCell<Graph>,
+    error: RefCell<Option<antiphon_weights::Error>>,
+}
+
+impl<'c> Builder<'c> {
+    /// An empty graph over the weights of `checkpoint`.
+    pub fn new(checkpoint: &'c Checkpoint) -> Self {
+        Self { checkpoint, graph: RefCell::default(), error: RefCell::default() }
+    }
+
+    /// The module with the empty path.
+    pub fn root(&self) -> Module<'_> {
+        Module { builder: self, path: String::new() }
+    }
+
+    /// Rows of `width` channels that each call supplies.
+    pub fn input(&self, width: usize) -> Value<'_> {
+        self.push(Op::Input, self.space(None), width, "input")
+    }
+
+    /// Token ids that each call supplies, for [`Value::lookup`].
+    pub fn tokens(&self) -> Value<'_> {
+        self.push(Op::Tokens, self.space(None), 0, "tokens")
+    }
+
+    /// Declares a key/value cache.
+    pub fn cache(&self, kind: CacheKind, heads: Heads) -> CacheId {
+        let caches = &mut self.graph.borrow_mut().caches;
+        caches.push(CacheSpec { kind, heads });
+        CacheId(caches.len() - 1)
+    }
+
+    /// Names the ops that `results` depend on, which must have one input. Programs may share ops.
+    pub fn program(&self, name: &str, results: &[Value<'_>]) -> ProgramId {
+        let graph = &mut *self.graph.borrow_mut();
+        let mut live = vec![false; graph.nodes.len()];
+        results.iter().for_each(|result| live[result.id] = true);
+        for id in (0..live.len()).rev() {
+            if live[id] {
+                graph.nodes[id].op.operands().into_iter().for_each(|operand| live[operand] = true);
+            }
+        }
+        let nodes: Vec<NodeId> = (0..live.len()).filter(|&id| live[id]).collect();
+        let count = |test: fn(&Op) -> bool| nodes.iter().filter(|&&id| test(&graph.nodes[id].op)).count();
+        assert_eq!(count(|op| matches!(op, Op::Input | Op::Tokens)), 1, "{name} needs exactly one input");
+        assert!(count(|op| matches!(op, Op::Choose(..))) <= 1, "{name} chooses twice");
+        let outputs = results.iter().map(|result| result.id).filter(|&id| graph.nodes[id].width > 0).collect();
+        graph.programs.push(Program { name: name.into(), nodes, outputs });
+        ProgramId(graph.programs.len() - 1)
+    }
+
+    /// The graph, or the first weight that could not be had.
+    pub fn finish(self) -> Result<Graph, Error> {
+        self.error.into_inner().map_or(Ok(self.graph.into_inner()), |error| Err(error.into()))
+    }
+
+    fn space(&self, rule: Option<(SpaceId, Gather)>) -> SpaceId {
+        let spaces = &mut self.graph.borrow_mut().spaces;
+        spaces.push(rule);
+        SpaceId(spaces.len() - 1)
+    }
+
+    fn push(&self, op: Op, space: SpaceId, width: usize, path: &str) -> Value<'_> {
+        let nodes = &mut self.graph.borrow_mut().nodes;
+        nodes.push(Node { op, space, width, path: path.into() });
+        Value { builder: self, id: nodes.len() - 1, space, width }
+    }
+
+    fn heads(&self, cache: CacheId, kind: CacheKind) -> Heads {
+        let spec = self.graph.borrow().caches[cache.0];
+        assert_eq!(spec.kind, kind);
+        spec.heads
+    }
+}
+
+/// A PyTorch module path, and the ops that have weights under it.
+#[derive(Clone)]
+pub struct Module<'b> {
+    builder: &'b Builder<'b>,
+    path: String,
+}
+
+impl<'b> Module<'b> {
+    /// A child module.
+    pub fn at(&self, name: impl Display) -> Self {
+        let path = if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) };
+        Self { builder: self.builder, path }
+    }
+
+    /// The builder that this module records into.
+    pub fn builder(&self) -> &'b Builder<'b> {
+        self.builder
+    }
+
+    /// The tensor `name` of this module.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor {
+        let name = self.at(name).path;
+        self.builder.checkpoint.get(&name, shape).unwrap_or_else(|error| {
+            self.builder.error.borrow_mut().get_or_insert(error);
+            Tensor::seeded(0, &name, shape)
+        })
+    }
+
+    fn bias(&self, bias: Bias, width: usize) -> Option<Tensor> {
+        (bias == Bias::Yes).then(|| self.tensor("bias", &[width]))
+    }
+
+    fn affine(&self, width: usize, bias: Bias, epsilon: f32) -> Affine {
+        Affine { weight: self.tensor("weight", &[width]), bias: self.bias(bias, width), epsilon }
+    }
+
+    fn product(&self, x: Value<'b>, shape: &[usize], bias: Bias) -> Value<'b> {
+        let op = Op::Linear(x.id, Matrix::new(self.tensor("weight", shape)), self.bias(bias, shape[0]));
+        self.builder.push(op, x.space, shape[0], &self.path)
+    }
+
+    /// `nn.Linear` to `width` channels.
+    pub fn linear(&self, x: Value<'b>, width: usize, bias: Bias) -> Value<'b> {
+        self.product(x, &[width, x.width], bias)
+    }
+
+    /// `nn.Conv1d` along the rows of each segment, to `width` channels.
+    pub fn conv1d(&self, x: Value<'b>, width: usize, window: Window, bias: Bias) -> Value<'b> {
+        self.product(x.gather(Gather::Window(window), window.taps), &[width, x.width, window.taps], bias)
+    }
+
+    /// `nn.LayerNorm` or `nn.RMSNorm`.
+    pub fn norm(&self, x: Value<'b>, kind: NormKind, bias: Bias, epsilon: f32) -> Value<'b> {
+        self.builder.push(Op::Norm(x.id, kind, self.affine(x.width, bias, epsilon)), x.space, x.width, &self.path)
+    }
+
+    /// `nn.GroupNorm` with one group: its statistics span all rows and channels of a segment.
+    pub fn group_norm(&self, x: Value<'b>, epsilon: f32) -> Value<'b> {
+        self.builder.push(Op::GroupNorm(x.id, self.affine(x.width, Bias::Yes, epsilon)), x.space, x.width, &self.path)
+    }
+
+    /// Softmax attention, with the heads side by side in the result.
+    pub fn attend(&self, query: Value<'b>, keys: Keys<Value<'b>>, spec: &AttentionSpec) -> Value<'b> {
+        let Heads { query: heads, key_value, dim } = spec.heads;
+        assert!(query.width == heads * dim && heads.is_multiple_of(key_value), "{}", self.path);
+        assert!(spec.rope.as_ref().is_none_or(|rope| 2 * rope.frequencies.len() <= dim), "{}", self.path);
+        if let Some((k, v)) = keys.fresh() {
+            assert!([k, v].iter().all(|x| (x.space, x.width) == (query.space, key_value * dim)), "{}", self.path);
+        }
+        match keys {
+            Keys::Own(..) => {}
+            Keys::Appended(_, _, cache) => assert_eq!(self.builder.heads(cache, CacheKind::Growing), spec.heads),
+            Keys::Stored(cache) => {
+                assert_eq!(self.builder.heads(cache, CacheKind::Fixed), spec.heads);
+                assert!(spec.rope.is_none() && spec.reach == Reach::ALL, "{}", self.path);
+            }
+        }
+        let op = Op::Attention(query.id, keys.map(|x| x.id), spec.clone());
+        self.builder.push(op, query.space, query.width, &self.path)
+    }
+
+    /// Replaces the contents of a fixed cache. The result has no channels: list it in a program to run it.
+    pub fn store(&self, keys: Value<'b>, values: Value<'b>, cache: CacheId) -> Value<'b> {
+        let heads = self.builder.heads(cache, CacheKind::Fixed);
+        assert!([keys, values].iter().all(|x| (x.space, x.width) == (keys.space, heads.key_value * heads.dim)));
+        self.builder.push(Op::Store(keys.id, values.id, cache), keys.space, 0, &self.path)
+    }
+}
+
+/// Rows by channels, somewhere in a graph. Values add and multiply with the usual operators.
+#[derive(Clone, Copy)]
+pub struct Value<'b> {
+    builder: &'b Builder<'b>,
+    id: NodeId,
+    space: SpaceId,
+    width: usize,
+}
+
+impl<'b> Value<'b> {
+    fn then(self, op: Op, space: SpaceId, width: usize) -> Self {
+        let path = self.builder.graph.borrow().nodes[self.id].path.clone();
+        self.builder.push(op, space, width, &path)
+    }
+
+    fn gather(self, gather: Gather, rows: usize) -> Self {
+        self.then(Op::Gather(self.id, gather), self.builder.space(Some((self.space, gather))), rows * self.width)
+    }
+
+    fn combine(self, other: Self, how: Combine) -> Self {
+        assert_eq!((self.space, self.width), (other.space, other.width));
+        other.then(Op::Combine(self.id, other.id, how), self.space, self.width)
+    }
+
+    /// Its channels.
+    pub fn width(self) -> usize {
+        self.width
+    }
+
+    /// For each row of this value, the sum of one row from each table.
+    pub fn lookup(self, tables: &[(Tensor, Index)]) -> Self {
+        let width = tables[0].0.row_len();
+        let has_tokens = matches!(self.builder.graph.borrow().nodes[self.id].op, Op::Tokens);
+        assert!(tables.iter().all(|(table, index)| table.row_len() == width && (has_tokens || *index != Index::Token)));
+        self.builder.push(Op::Lookup(self.id, tables.to_vec()), self.space, width, tables[0].0.name())
+    }
+
+    /// Applies `activation` to each value.
+    pub fn activate(self, activation: Activation) -> Self {
+        self.then(Op::Activate(self.id, activation), self.space, self.width)
+    }
+
+    /// The first and second half of the channels.
+    pub fn halves(self) -> (Self, Self) {
+        let half = self.width / 2;
+        (self.then(Op::Slice(self.id, 0), self.space, half), self.then(Op::Slice(self.id, half), self.space, half))
+    }
+
+    /// The last row of each segment.
+    pub fn last(self) -> Self {
+        self.gather(Gather::Last, 1)
+    }
+
+    /// Taking this value as queries, the probability that `head` gives each row of a fixed cache. The result has
+    /// `span` channels, zero beyond the cache's length.
+    pub fn attention_weights(self, cache: CacheId, head: usize, scale: f32, span: usize) -> Self {
+        let heads = self.builder.heads(cache, CacheKind::Fixed);
+        assert!(self.width == heads.query * heads.dim && head < heads.query);
+        self.then(Op::Weights { query: self.id, cache, head, scale }, self.space, span)
+    }
+
+    /// Taking this value as logits, one row per segment, picks each segment's likeliest token (the lowest of
+    /// equals) that is neither `suppressed` nor banned by the call. List the result in a program to get choices.
+    pub fn choose(self, suppressed: &[u32]) -> Self {
+        assert!(matches!(self.builder.graph.borrow().spaces[self.space.0], Some((_, Gather::Last))));
+        let suppressed = suppressed.iter().copied().filter(|&token| (token as usize) < self.width).collect();
+        self.then(Op::Choose(self.id, suppressed), self.space, 0)
+    }
+}
+
+impl ops::Add for Value<'_> {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, Combine::Add)
+    }
+}
+
+impl ops::Mul for Value<'_> {
+    type Output = Self;
+
+    fn mul(self, other: Self) -> Self {
+        self.combine(other, Combine::Mul)
+    }
+}

@@ -1,0 +1,317 @@
+//! The ops and their parameters, as plain data.
+
+use std::ops::Range;
+
+use antiphon_weights::Tensor;
+
+use crate::Matrix;
+
+/// A row space: values in the same space have the same rows for each segment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SpaceId(pub usize);
+
+/// A key/value cache, of which every slot has its own copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CacheId(pub usize);
+
+/// One runnable part of a graph.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ProgramId(pub usize);
+
+pub(crate) type NodeId = usize;
+
+/// A function applied to each value.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Activation {
+    /// The exact form, x (1 + erf(x / sqrt 2)) / 2.
+    Gelu,
+    /// x sigmoid(x).
+    Silu,
+    /// The hyperbolic tangent.
+    Tanh,
+}
+
+/// How two values of one shape become one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// Their sum.
+    Add,
+    /// Their product, value by value.
+    Mul,
+}
+
+/// How a row is normalised.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum NormKind {
+    /// Remove the mean, then divide by the root mean square.
+    Layer,
+    /// Divide by the root mean square.
+    Rms,
+}
+
+/// The rows under a convolution: output row r covers input rows from `r * stride - padding`, and rows outside the
+/// segment are zero.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// Input rows per output row.
+    pub taps: usize,
+    /// Input rows between the starts of two output rows.
+    pub stride: usize,
+    /// Rows of zeros at each end.
+    pub padding: usize,
+}
+
+impl Window {
+    /// The output rows for `len` input rows.
+    pub fn rows(self, len: usize) -> usize {
+        (len + 2 * self.padding).checked_sub(self.taps).map_or(0, |room| room / self.stride + 1)
+    }
+}
+
+/// How the rows of a derived space are made from those of its parent, within each segment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Gather {
+    /// Neighbouring rows side by side, earliest first.
+    Window(Window),
+    /// Only the last row.
+    Last,
+}
+
+/// What selects a row of a table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Index {
+    /// The call's token for this row.
+    Token,
+    /// This row's position in its stream.
+    Position,
+}
+
+/// The head layout of an attention. Query head h reads key/value head `h / (query / key_value)`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Heads {
+    /// Query heads.
+    pub query: usize,
+    /// Key/value heads.
+    pub key_value: usize,
+    /// Channels per head.
+    pub dim: usize,
+}
+
+impl Heads {
+    /// The key/value head that query head `head` reads.
+    pub fn shared(self, head: usize) -> usize {
+        head / (self.query / self.key_value)
+    }
+}
+
+/// Which two channels of a head rotate together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pairing {
+    /// 2i and 2i + 1.
+    Adjacent,
+    /// i and i + the number of frequencies.
+    Halves,
+}
+
+/// Rotary position embedding: pair i turns by `position * frequencies[i]`, multiplied in f32. Channels beyond the
+/// pairs stay as they are.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rope {
+    /// Which channels form pair i.
+    pub pairing: Pairing,
+    /// Radians per position.
+    pub frequencies: Vec<f32>,
+}
+
+impl Rope {
+    /// The usual geometric series from 1 towards 1 / `theta`, over the first `dims` channels.
+    pub fn new(pairing: Pairing, dims: usize, theta: f32) -> Self {
+        Self { pairing, frequencies: (0..dims).step_by(2).map(|i| 1.0 / theta.powf(i as f32 / dims as f32)).collect() }
+    }
+
+    /// The two channels of pair `i`.
+    pub fn pair(&self, i: usize) -> (usize, usize) {
+        match self.pairing {
+            Pairing::Adjacent => (2 * i, 2 * i + 1),
+            Pairing::Halves => (i, i + self.frequencies.len()),
+        }
+    }
+}
+
+/// How many positions before and after its own a query sees. `None` is no limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Reach {
+    /// Earlier positions.
+    pub back: Option<usize>,
+    /// Later positions.
+    pub ahead: Option<usize>,
+}
+
+impl Reach {
+    /// Every key.
+    pub const ALL: Self = Self { back: None, ahead: None };
+    /// No later key.
+    pub const CAUSAL: Self = Self { back: None, ahead: Some(0) };
+
+    /// The keys, out of `count`, that a query level with key `at` sees.
+    pub fn keys(self, at: usize, count: usize) -> Range<usize> {
+        self.back.map_or(0, |back| at.saturating_sub(back))..self.ahead.map_or(count, |ahead| count.min(at + ahead + 1))
+    }
+}
+
+/// The settings of an attention.
+#[derive(Debug, Clone, PartialEq)]
+pub struct AttentionSpec {
+    /// The head layout.
+    pub heads: Heads,
+    /// The factor on each score.
+    pub scale: f32,
+    /// Applied to queries and new keys.
+    pub rope: Option<Rope>,
+    /// The mask.
+    pub reach: Reach,
+}
+
+impl AttentionSpec {
+    /// Unmasked attention without positions, scaled by 1 / sqrt(dim).
+    pub fn new(heads: Heads) -> Self {
+        Self { heads, scale: (heads.dim as f32).sqrt().recip(), rope: None, reach: Reach::ALL }
+    }
+}
+
+/// Where an attention finds its keys and values.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Keys<V> {
+    /// The segment's own rows: keys, then values.
+    Own(V, V),
+    /// A [growing](CacheKind::Growing) cache, after the segment's keys (rotated) and values are written to it at
+    /// the segment's position.
+    Appended(V, V, CacheId),
+    /// All of a [fixed](CacheKind::Fixed) cache that an earlier call stored. No rotation or mask applies.
+    Stored(CacheId),
+}
+
+impl<V> Keys<V> {
+    /// The same source, with its keys and values converted.
+    pub fn map<W>(self, mut convert: impl FnMut(V) -> W) -> Keys<W> {
+        match self {
+            Self::Own(k, v) => Keys::Own(convert(k), convert(v)),
+            Self::Appended(k, v, cache) => Keys::Appended(convert(k), convert(v), cache),
+            Self::Stored(cache) => Keys::Stored(cache),
+        }
+    }
+
+    /// The keys and values that this call supplies.
+    pub fn fresh(self) -> Option<(V, V)> {
+        match self {
+            Self::Own(k, v) | Self::Appended(k, v, _) => Some((k, v)),
+            Self::Stored(_) => None,
+        }
+    }
+}
+
+/// How a cache is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum CacheKind {
+    /// Row by row, by its attention. Writing at an earlier position discards what followed.
+    Growing,
+    /// All at once, replacing what was there, as for cross-attention.
+    Fixed,
+}
+
+/// A declared key/value cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CacheSpec {
+    /// How it is written.
+    pub kind: CacheKind,
+    /// The layout of the attention that reads it.
+    pub heads: Heads,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Affine {
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub epsilon: f32,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Op {
+    Input,
+    /// The call's tokens: it has rows but no channels.
+    Tokens,
+    /// The sum of one row from each table, for each row of the first operand.
+    Lookup(NodeId, Vec<(Tensor, Index)>),
+    Gather(NodeId, Gather),
+    Slice(NodeId, usize),
+    Norm(NodeId, NormKind, Affine),
+    /// Statistics over all rows and channels of a segment.
+    GroupNorm(NodeId, Affine),
+    Linear(NodeId, Matrix, Option<Tensor>),
+    Activate(NodeId, Activation),
+    Combine(NodeId, NodeId, Combine),
+    Attention(NodeId, Keys<NodeId>, AttentionSpec),
+    Store(NodeId, NodeId, CacheId),
+    Weights {
+        query: NodeId,
+        cache: CacheId,
+        head: usize,
+        scale: f32,
+    },
+    Choose(NodeId, Vec<u32>),
+}
+
+impl Op {
+    pub(crate) fn operands(&self) -> Vec<NodeId> {
+        match *self {
+            Self::Input | Self::Tokens => vec![],
+            Self::Lookup(x, _)
+            | Self::Gather(x, _)
+            | Self::Slice(x, _)
+            | Self::Norm(x, ..)
+            | Self::GroupNorm(x, _)
+            | Self::Linear(x, ..)
+            | Self::Activate(x, _)
+            | Self::Attention(x, Keys::Stored(_), _)
+            | Self::Weights { query: x, .. }
+            | Self::Choose(x, _) => vec![x],
+            Self::Combine(a, b, _) | Self::Store(a, b, _) => vec![a, b],
+            Self::Attention(q, Keys::Own(k, v) | Keys::Appended(k, v, _), _) => vec![q, k, v],
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub space: SpaceId,
+    pub width: usize,
+    /// The PyTorch module that this node is, or follows.
+    pub path: String,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Program {
+    pub name: String,
+    /// The nodes that the results need, in order. The first is the input.
+    pub nodes: Vec<NodeId>,
+    /// The results that are values; stores and choices are not.
+    pub outputs: Vec<NodeId>,
+}
+
+/// A model: its ops, state and programs, with handles on its weights.
+#[derive(Debug, Clone, Default)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    /// The parent and rule of each derived space. Parents come first.
+    pub(crate) spaces: Vec<Option<(SpaceId, Gather)>>,
+    pub(crate) caches: Vec<CacheSpec>,
+    pub(crate) programs: Vec<Program>,
+}
+
+impl Graph {
+    /// The declared caches, by [`CacheId`].
+    pub fn caches(&self) -> &[CacheSpec] {
+        &self.caches
+    }
+}
