@@ -1,0 +1,8 @@
+//! Spectrogram front ends. Each one frames and scales in its own way, over a shared transform and filterbank.
+
+mod filterbank;
+mod stft;
+mod whisper;
+
+pub(crate) use stft::{Stft, periodic_hann};
+pub use whisper::LogMel;
