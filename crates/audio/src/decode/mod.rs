@@ -14,7 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use symphonia::core::codecs::CodecParameters;
 use symphonia::core::errors::Error as FormatError;
 use symphonia::core::formats::well_known::{
-    FORMAT_ID_ADTS, FORMAT_ID_MKV, FORMAT_ID_MP1, FORMAT_ID_MP2, FORMAT_ID_MP3,
+    FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_MP1, FORMAT_ID_MP2, FORMAT_ID_MP3, FORMAT_ID_OGG,
 };
 use symphonia::core::formats::{FormatReader, TrackFlags, TrackType};
 use symphonia::core::io::MediaSourceStream;
@@ -146,13 +146,21 @@ impl Decoder {
                 }
             }
         };
+        self.check_length(ends_cleanly, warnings);
+        Ok(None)
+    }
+
+    fn check_length(&mut self, ends_cleanly: bool, warnings: &mut Warnings) {
+        let container = self.format.format_info().format;
         if let Some(duration) = self.track.duration
-            && (self.track.duration_is_exact || !ends_cleanly && self.format.format_info().format == FORMAT_ID_MKV)
+            && (self.track.duration_is_exact || !ends_cleanly && container == FORMAT_ID_MKV)
             && self.track.timeline.elapsed() + LENGTH_SLACK_S < duration
         {
             self.note_cut_short(&format!("its header promises {duration:.1} s"), warnings);
+        } else if !ends_cleanly && [FORMAT_ID_ISOMP4, FORMAT_ID_OGG].contains(&container) {
+            // The other containers may simply stop when they are written to a pipe.
+            self.note_cut_short("the end of the file is missing", warnings);
         }
-        Ok(None)
     }
 
     fn note_cut_short(&mut self, reason: &str, warnings: &mut Warnings) {
@@ -187,7 +195,7 @@ impl Track {
             let edit = mp4_starts.iter().find(|start| start.track_id == track.id);
             let start = edit.map_or(-codec.delay(), |edit| edit.seconds);
             // Matroska's tracks share one clock. Other streams may be cut from longer ones and start anywhere.
-            let origin = (container == FORMAT_ID_MKV).then_some(0.0);
+            let origin = (container == FORMAT_ID_MKV).then_some(start);
             let tick = seconds_per_tick(track.time_base);
             let media = format.media_info();
             let own = track.duration.map(|duration| duration.get() as f64 * tick);

@@ -1,7 +1,9 @@
-//! Reads where each track of an MP4 file starts. Its edit list holds the encoder delay, which symphonia ignores.
+//! What symphonia does not do for MP4: read the edit list, which holds the encoder delay, and read a cut file.
 
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+
+use symphonia::core::io::MediaSource;
 
 use crate::Error;
 
@@ -32,6 +34,52 @@ pub(super) fn track_starts(file: &mut (impl Read + Seek)) -> Result<Vec<TrackSta
         rest.start = track.end;
     }
     Ok(starts)
+}
+
+/// A file that reports the length its boxes add up to. Symphonia drops a box that overruns the file, and with it all
+/// the audio of a file that was cut short.
+pub(super) struct StatedLength<R> {
+    file: R,
+    len: u64,
+}
+
+impl<R: Read + Seek> StatedLength<R> {
+    pub fn new(mut file: R) -> io::Result<Self> {
+        let mut rest = 0..file.seek(SeekFrom::End(0))?;
+        while let Some((_, body)) = first_box(&mut file, &rest) {
+            rest.start = body.end;
+        }
+        file.rewind()?;
+        Ok(Self { file, len: rest.start.max(rest.end) })
+    }
+}
+
+impl<R: Read> Read for StatedLength<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer)
+    }
+}
+
+impl<R: Seek> Seek for StatedLength<R> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        let position = match position {
+            SeekFrom::End(offset) => SeekFrom::Start(self.len.saturating_add_signed(offset)),
+            other => other,
+        };
+        // Only an offset from a damaged box is too large for the file system.
+        self.file.seek(position).map_err(|_| io::ErrorKind::UnexpectedEof.into())
+    }
+}
+
+impl<R: Read + Seek + Send + Sync> MediaSource for StatedLength<R> {
+    fn is_seekable(&self) -> bool {
+        true
+    }
+
+    /// Given a length, symphonia would look for tags at an end that may not exist.
+    fn byte_len(&self) -> Option<u64> {
+        None
+    }
 }
 
 fn track_start(file: &mut (impl Read + Seek), track: &Range<u64>, movie_scale: u32) -> Option<TrackStart> {
@@ -66,23 +114,28 @@ fn head(file: &mut (impl Read + Seek), parent: &Range<u64>, path: &[&[u8; 4]]) -
 
 /// The body of the first box called `name` among those that fill `within`.
 fn find(file: &mut (impl Read + Seek), mut within: Range<u64>, name: &[u8; 4]) -> Option<Range<u64>> {
-    while !within.is_empty() {
-        let header = read_at(file, within.start, 16).ok()?;
-        let (header_len, size) = match big_endian(header.get(..4)?) {
-            0 => (8, within.end - within.start),
-            1 => (16, big_endian(header.get(8..16)?)),
-            size => (8, size),
-        };
-        let body = within.start + header_len..within.start.saturating_add(size).min(within.end);
-        if body.end < body.start {
-            return None;
-        }
-        if header.get(4..8)? == name {
-            return Some(body);
+    loop {
+        let (found, body) = first_box(file, &within)?;
+        if found == *name {
+            return Some(body.start.min(within.end)..body.end.min(within.end));
         }
         within.start = body.end;
     }
-    None
+}
+
+/// The name and the stated body of the box that starts `within`. The body may overrun it.
+fn first_box(file: &mut (impl Read + Seek), within: &Range<u64>) -> Option<([u8; 4], Range<u64>)> {
+    if within.is_empty() {
+        return None;
+    }
+    let header = read_at(file, within.start, 16).ok()?;
+    let (header_len, size) = match big_endian(header.get(..4)?) {
+        0 => (8, within.end - within.start),
+        1 => (16, big_endian(header.get(8..16)?)),
+        size => (8, size),
+    };
+    let name = *header[4..].first_chunk()?;
+    (size >= header_len).then(|| (name, within.start + header_len..within.start.saturating_add(size)))
 }
 
 fn read_at(file: &mut (impl Read + Seek), position: u64, most: u64) -> io::Result<Vec<u8>> {

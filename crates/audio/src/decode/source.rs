@@ -10,6 +10,8 @@ use crate::Error;
 
 /// Bytes that tell apart the containers handled here.
 const SIGNATURE_LEN: u64 = 12;
+const MATROSKA: &[u8] = &[0x1a, 0x45, 0xdf, 0xa3];
+const CAF: &[u8] = b"caff";
 
 pub(crate) struct Source {
     pub(super) bytes: Box<dyn MediaSource>,
@@ -21,12 +23,18 @@ pub(crate) struct Source {
 impl Source {
     pub fn seekable(mut bytes: impl MediaSource + 'static) -> Result<Self, Error> {
         let signature = read_signature(&mut bytes)?;
-        let mp4_starts = if mp4::matches(&signature) { mp4::track_starts(&mut bytes)? } else { Vec::new() };
         bytes.rewind()?;
         if wav::matches(&signature) {
-            return Self::wav(bytes);
+            Self::wav(bytes)
+        } else if mp4::matches(&signature) {
+            let mp4_starts = mp4::track_starts(&mut bytes)?;
+            Ok(Self { mp4_starts, ..Self::new(mp4::StatedLength::new(bytes)?) })
+        } else if signature.starts_with(MATROSKA) {
+            // If it can seek, symphonia checks the file's length and refuses a file that was cut short.
+            Ok(Self::stream(bytes))
+        } else {
+            Ok(Self::new(bytes))
         }
-        Ok(Self { bytes: Box::new(bytes), wav_duration: None, mp4_starts })
     }
 
     pub fn piped(mut reader: impl Read + Send + 'static) -> Result<Self, Error> {
@@ -34,7 +42,7 @@ impl Source {
         let mut whole = Cursor::new(signature.clone()).chain(reader);
         if wav::matches(&signature) {
             Self::wav(whole)
-        } else if mp4::matches(&signature) || signature.starts_with(b"caff") {
+        } else if mp4::matches(&signature) || signature.starts_with(CAF) {
             let mut file = tempfile::tempfile().map_err(Error::Spool)?;
             io::copy(&mut whole, &mut file).map_err(Error::Spool)?;
             file.rewind()?;
@@ -50,8 +58,11 @@ impl Source {
     }
 
     fn stream(reader: impl Read + Send + 'static) -> Self {
-        let bytes = Box::new(ReadOnlySource::new(SyncReader(Mutex::new(reader))));
-        Self { bytes, wav_duration: None, mp4_starts: Vec::new() }
+        Self::new(ReadOnlySource::new(SyncReader(Mutex::new(reader))))
+    }
+
+    fn new(bytes: impl MediaSource + 'static) -> Self {
+        Self { bytes: Box::new(bytes), wav_duration: None, mp4_starts: Vec::new() }
     }
 }
 

@@ -22,8 +22,8 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    /// `start` is the time in the file of the first decoded sample. `origin` is the timestamp of the file's start,
-    /// where the container has one.
+    /// `start` is the time in the file of the first decoded sample. `origin` is the timestamp that the first packet
+    /// has unless it is late, where the container fixes one.
     pub fn new(start: f64, origin: Option<f64>) -> Self {
         Self { expected: origin, skip: (-start).max(0.0), silence: start.clamp(0.0, LONGEST_GAP_S), elapsed: 0.0 }
     }

@@ -13,6 +13,9 @@ const UNKNOWN: [u8; 4] = [0xff; 4];
 const LONGEST_CHUNK: u64 = 1024;
 /// The length of `WAVEFORMATEX`, which old writers cut to 16 bytes.
 const FORMAT_LEN: usize = 18;
+/// The format tag of `WAVEFORMATEXTENSIBLE`, and where it keeps the real tag: at the start of a GUID.
+const EXTENSIBLE: [u8; 2] = [0xfe, 0xff];
+const SUBFORMAT_AT: usize = 24;
 
 pub(super) fn matches(signature: &[u8]) -> bool {
     matches!(signature.split_at_checked(4), Some((b"RIFF" | b"RF64" | b"BW64", rest)) if rest.ends_with(b"WAVE"))
@@ -46,6 +49,13 @@ pub(super) fn with_plain_header(mut reader: impl Read) -> Result<(impl Read, Opt
     let bytes_per_second = u32::from_le_bytes([a, b, c, d]);
     let duration = size.filter(|_| bytes_per_second > 0).map(|size| size as f64 / f64::from(bytes_per_second));
 
+    // Symphonia refuses some subformats and speaker masks, and the mask means nothing to a mono mix.
+    if format.starts_with(&EXTENSIBLE)
+        && let Some(&[low, high, ..]) = format.get(SUBFORMAT_AT..)
+    {
+        format.truncate(FORMAT_LEN - 2);
+        format[..2].copy_from_slice(&[low, high]);
+    }
     format.resize(format.len().max(FORMAT_LEN), 0);
     let format_len = (format.len() as u32).to_le_bytes();
     let header = [b"RIFF".as_slice(), &UNKNOWN, b"WAVEfmt ", &format_len, &format, b"data", &UNKNOWN].concat();

@@ -32,11 +32,16 @@ const MASKING_BLOCKS: usize = 6;
 const MASKING_RATIO: f32 = 3e-4;
 /// The least background of a band, as a fraction of the loudest band's: a pure tone's leakage is not steady.
 const LEAKAGE: f32 = 1e-4;
-/// The least background of a band: roughly the rounding noise of 16-bit audio.
-const SILENCE: f32 = 2e-7;
-/// Mean ratios of power to background. Steady noise gives about 2, since the background follows its dips.
-const FAINT_RATIO: f32 = 3.2;
-const CLEAR_RATIO: f32 = 4.5;
+/// The least background of a bin: a little over the rounding noise of 16-bit audio.
+const SILENCE: f32 = 8e-8;
+/// Mean ratios of power to background. Since the background follows its dips, steady noise gives 1.6 on average, and
+/// about 2.25 at its highest in ten minutes.
+const FAINT_RATIO: f32 = 2.15;
+const CLEAR_RATIO: f32 = 2.6;
+/// Near a sound that is more than `LOUD_RATIO` times the background, both ratios rise with the fourth root of the
+/// excess, by at most `MOST_CAUTION`. A restless room then does not fill the pauses of a clear voice.
+const LOUD_RATIO: f32 = 16.0;
+const MOST_CAUTION: f32 = 2.5;
 
 type Bands = [f32; BANDS];
 
@@ -117,11 +122,12 @@ impl ActivityDetector {
         let index = self.judged;
         let background = self.background(index);
         let near = index.saturating_sub(MASKING_BLOCKS)..self.blocks.len().min(index + MASKING_BLOCKS + 1);
-        let masked_below = self.blocks.range(near).map(|block| block.peak).fold(0.0, f32::max) * MASKING_RATIO;
+        let peak = self.blocks.range(near).map(|block| block.peak).fold(0.0, f32::max);
+        let caution = (peak / background.iter().sum::<f32>() / LOUD_RATIO).powf(0.25).clamp(1.0, MOST_CAUTION);
         verdicts.extend(self.blocks[index].frames.iter().map(|bands| {
             let ratio = bands.iter().zip(background).map(|(power, floor)| power / floor).sum::<f32>() / BANDS as f32;
-            match ratio {
-                _ if bands.iter().sum::<f32>() < masked_below => Activity::Background,
+            match ratio / caution {
+                _ if bands.iter().sum::<f32>() < peak * MASKING_RATIO => Activity::Background,
                 CLEAR_RATIO.. => Activity::Clear,
                 FAINT_RATIO.. => Activity::Faint,
                 _ => Activity::Background,
@@ -141,8 +147,8 @@ impl ActivityDetector {
         let least_from =
             |first| self.blocks.range(first..first + len).map(|block| block.least).fold([f32::INFINITY; BANDS], lower);
         let steady = firsts.map(least_from).fold([0.0; BANDS], |a, b| from_fn(|band| f32::max(a[band], b[band])));
-        let least = steady.iter().map(|power| power * LEAKAGE).fold(SILENCE, f32::max);
-        steady.map(|power| power.max(least))
+        let leakage = steady.into_iter().fold(0.0, f32::max) * LEAKAGE;
+        from_fn(|band| steady[band].max(leakage).max(SILENCE * (BAND_EDGES[band + 1] - BAND_EDGES[band]) as f32))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Piece, SECOND};
+use super::{Piece, SECOND, energy};
 
 /// A pause of this many samples surely ends a phrase; a longer one is no better.
 const FULL_PAUSE: usize = SECOND;
@@ -30,8 +30,6 @@ pub(super) fn at_quietest(piece: &Piece, within: Range<usize>) -> usize {
     const REACH: usize = STEP * QUIET_STEPS / 2;
     let samples = piece.samples();
     let first = within.start.saturating_sub(REACH);
-    // Differences ignore an offset and rumble, and make a faint `s` count.
-    let energy = |step: &[f32]| step.windows(2).map(|pair| (pair[1] - pair[0]).powi(2)).sum::<f32>();
     let steps: Vec<f32> =
         samples[first..samples.len().min(within.end + REACH)].chunks_exact(STEP).map(energy).collect();
     let centre = within.start.midpoint(within.end);

@@ -19,3 +19,8 @@ pub use segmenter::{Segmenter, SegmenterSettings};
 
 /// Samples in a second.
 const SECOND: usize = crate::SPEECH_RATE as usize;
+
+/// The energy of the differences between samples, which ignores an offset and rumble and makes a faint `s` count.
+fn energy(samples: &[f32]) -> f32 {
+    samples.windows(2).map(|pair| (pair[1] - pair[0]).powi(2)).sum()
+}

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use earshot::Detector;
 
-use super::SECOND;
 use super::activity::{Activity, ActivityDetector, FIRST_FRAME, FRAME};
 use super::tape::Tape;
+use super::{SECOND, energy};
 
 /// Quiet samples that end a burst. Smoothing widens each burst, so this is a pause of about 0.15 s.
 pub(super) const PAUSE: usize = 7 * FRAME;
@@ -14,13 +14,19 @@ pub(super) const PAUSE: usize = 7 * FRAME;
 const LONGEST_BURST: usize = 2 * SECOND;
 /// A burst that follows speech within this many samples is more of it, such as a final consonant.
 const CONTINUATION: usize = SECOND * 3 / 10;
+/// Clear frames that a burst needs to start speech: more than a chance peak of noise gives.
+const CLEAR_FRAMES: usize = 3;
 /// Samples before a burst that the network hears first.
 pub(super) const WARM_UP: usize = 8 * FRAME;
 /// The RMS level at which the network hears a burst's loudest frame.
 const LISTENING_LEVEL: f32 = 0.1;
 /// The network's score for a voice, and how many frames must reach it.
-const VOICE_SCORE: f32 = 0.55;
+const VOICE_SCORE: f32 = 0.5;
 const VOICE_FRAMES: usize = 3;
+/// The fraction by which the energy of a beep's frames may differ.
+const BEEP_RIPPLE: f32 = 0.08;
+/// How many times the energy next to it a beep has.
+const BEEP_RISE: f32 = 10.0;
 
 pub(super) struct VoiceDetector {
     activity: ActivityDetector,
@@ -34,7 +40,7 @@ pub(super) struct VoiceDetector {
 
 struct Burst {
     samples: Range<usize>,
-    is_clear: bool,
+    clear_frames: usize,
 }
 
 impl VoiceDetector {
@@ -58,9 +64,9 @@ impl VoiceDetector {
             let frame = self.position..self.position + FRAME;
             self.position = frame.end;
             if activity != Activity::Background {
-                let burst = self.burst.get_or_insert(Burst { samples: frame, is_clear: false });
+                let burst = self.burst.get_or_insert(Burst { samples: frame, clear_frames: 0 });
                 burst.samples.end = self.position;
-                burst.is_clear |= activity == Activity::Clear;
+                burst.clear_frames += usize::from(activity == Activity::Clear);
             }
             let is_over =
                 |Burst { samples, .. }: &Burst| self.position - samples.end >= PAUSE || samples.len() >= LONGEST_BURST;
@@ -81,10 +87,14 @@ impl VoiceDetector {
     }
 
     fn judge_burst(&mut self, tape: &Tape) -> Option<Range<usize>> {
-        let Burst { samples, is_clear } = self.burst.take()?;
-        let continues = self.speech_end.is_some_and(|end| samples.start - end < CONTINUATION);
-        let heard = tape.get(samples.start.saturating_sub(WARM_UP)..samples.end + FRAME);
-        (is_clear && (continues || self.hears_voice(heard))).then(|| {
+        let Burst { samples, clear_frames } = self.burst.take()?;
+        let is_speech = if self.speech_end.is_some_and(|end| samples.start - end < CONTINUATION) {
+            clear_frames > 0
+        } else {
+            let heard = tape.get(samples.start.saturating_sub(WARM_UP)..samples.end + FRAME);
+            clear_frames >= CLEAR_FRAMES && !is_beep(tape, &samples) && self.hears_voice(heard)
+        };
+        is_speech.then(|| {
             self.speech_end = Some(samples.end);
             samples
         })
@@ -106,4 +116,17 @@ impl VoiceDetector {
             .map(|frame| self.network.predict_i16(&frame.map(|sample| ((sample - offset) * gain * 32_768.0) as i16)));
         scores.filter(|&score| score >= VOICE_SCORE).nth(VOICE_FRAMES - 1).is_some()
     }
+}
+
+/// Whether a burst rises out of quiet and holds one level. The network takes a beep for a vowel.
+fn is_beep(tape: &Tape, burst: &Range<usize>) -> bool {
+    // Enough periods of a low tone for its energy to be steady.
+    const STEP: usize = 2 * FRAME;
+    let mut energies: Vec<f32> = tape.get(burst.clone()).chunks_exact(STEP).map(energy).collect();
+    energies.sort_by(f32::total_cmp);
+    let Some(&median) = energies.get(energies.len() / 2) else { return false };
+    let level = energies.iter().filter(|&&energy| (energy - median).abs() < BEEP_RIPPLE * median).count();
+    let surroundings = tape.get(burst.start.saturating_sub(STEP)..burst.end + STEP);
+    let rises = surroundings.chunks_exact(STEP).any(|step| BEEP_RISE * energy(step) < median);
+    rises && level >= 4 && 5 * level >= 3 * energies.len()
 }
