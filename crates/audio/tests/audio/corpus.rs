@@ -34,14 +34,15 @@ fn every_clip_is_one_whole_piece_even_when_quiet_or_noisy() {
 fn clips_joined_end_to_end_are_cut_only_where_it_is_quiet() {
     let Some(clips) = clips() else { return };
     let audio: Vec<f32> = clips.iter().flat_map(|(_, clip)| scaled(clip, 0.05 / rms(clip))).collect();
+    let audible = without_rumble(&audio);
     for settings in [settings(30.0, 30.0, true), settings(20.0, 10.0, false)] {
         let pieces = segment(&audio, settings);
         assert!(joined(&pieces) == audio);
         for piece in &pieces[1..] {
             // Either 20 dB under the speech, or down at the background of a noisy clip.
             let cut = (piece.file_time(0) * SECOND as f64) as usize;
-            let background = audio[cut - SECOND..cut + SECOND].chunks(SECOND / 20).map(rms).fold(1.0, f32::min);
-            let level = rms(&audio[cut - SECOND / 40..cut + SECOND / 40]);
+            let background = audible[cut - SECOND..cut + SECOND].chunks(SECOND / 20).map(rms).fold(1.0, f32::min);
+            let level = rms(&audible[cut - SECOND / 40..cut + SECOND / 40]);
             assert!(level < f32::max(0.005, 2.0 * background), "{level} over {background} at {} s", piece.file_time(0));
         }
     }

@@ -84,7 +84,7 @@ fn webm_clusters_may_have_unknown_size() {
     assert!(decoded.samples == decode(&fixture("live.webm")).unwrap().samples);
 }
 
-/// ffmpeg cannot encode HE-AAC, so a plain stream is marked as one. It then decodes at twice its rate.
+/// ffmpeg cannot encode HE-AAC, so a plain stream is marked as one.
 #[test]
 fn aac_may_be_marked_as_high_efficiency() {
     const NO_SBR: [u8; 5] = [0x14, 0x08, 0x56, 0xe5, 0x00];
@@ -94,9 +94,7 @@ fn aac_may_be_marked_as_high_efficiency() {
     bytes[config + 4] = 0x80 | 5 << 3;
     let Decoded { samples, warnings } = decode(&bytes).unwrap();
     assert!(warnings.is_empty(), "{warnings:?}");
-    // Its filter bank delays the sound by about 30 ms, which a real encoder would add to the edit list.
-    let excerpt = excerpt();
-    assert!((450..510).any(|delay| likeness(&samples[delay..], &excerpt) > 0.85));
+    assert!(likeness(&samples, &excerpt()) > 0.85);
 }
 
 #[test]

@@ -49,3 +49,13 @@ pub fn music(len: usize) -> Vec<f32> {
     let decay = |(n, sample): (usize, f32)| sample * (-8.0 * n as f32 / SECOND as f32).exp();
     notes.flat_map(|note| note.into_iter().enumerate().map(decay)).take(len).collect()
 }
+
+/// A one-pole high-pass filter at about 130 Hz, which takes out the thumps of breath on a microphone.
+pub fn without_rumble(samples: &[f32]) -> Vec<f32> {
+    let mut low = 0.0;
+    let next = |sample: &f32| {
+        low += 0.05 * (sample - low);
+        sample - low
+    };
+    samples.iter().map(next).collect()
+}
