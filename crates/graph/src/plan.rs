@@ -122,6 +122,21 @@ pub enum Step {
 }
 
 impl Step {
+    /// The view that it writes, if any.
+    pub fn output(&self) -> Option<View> {
+        match self {
+            Self::Lookup { out, .. }
+            | Self::Prepare { out, .. }
+            | Self::Product(Product { out, .. })
+            | Self::GroupNorm { out, .. }
+            | Self::Activate { out, .. }
+            | Self::Combine { out, .. }
+            | Self::Attention { out, .. }
+            | Self::Weights { out, .. } => Some(*out),
+            Self::Store { .. } | Self::Choose { .. } => None,
+        }
+    }
+
     /// The views that it reads, and the one that it writes.
     pub(crate) fn views_mut(&mut self) -> (Vec<&mut View>, Option<&mut View>) {
         match self {

@@ -1,0 +1,253 @@
+//! Attention as two products: queries by keys, and their softmax by values.
+
+use std::ops::Range;
+
+use antiphon_graph::{AttentionSpec, Heads, Pairing, Rope, Span, plan::View};
+
+use crate::{
+    backend::{Context, Scratch},
+    block::BLOCK,
+    cache::{Cache, Head},
+    math::{exponentiate, largest},
+    multiply::ROW_GROUP,
+    panels::Panels,
+    simd::Simd,
+    team::{Grid, Team},
+};
+
+/// Query rows in a task, when segments are long.
+const TASK_ROWS: usize = 4 * ROW_GROUP;
+
+/// A rope's sines and cosines for the positions reached so far.
+pub struct Angles {
+    pub rope: Rope,
+    table: Vec<(f32, f32)>,
+}
+
+impl Angles {
+    pub fn new(rope: &Rope) -> Self {
+        Self { rope: rope.clone(), table: Vec::new() }
+    }
+
+    /// Extends the table to at least `positions`.
+    pub fn reach(&mut self, positions: usize) {
+        let frequencies = &self.rope.frequencies;
+        for position in self.table.len() / frequencies.len().max(1)..positions {
+            self.table.extend(frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()));
+        }
+    }
+
+    #[inline(always)]
+    fn rotate(&self, head: &mut [f32], position: usize) {
+        let pairs = self.rope.frequencies.len();
+        let angles = &self.table[position * pairs..][..pairs];
+        let turn =
+            |a: &mut f32, b: &mut f32, &(sin, cos): &(f32, f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        match self.rope.pairing {
+            Pairing::Adjacent => {
+                head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
+            }
+            Pairing::Halves => {
+                let (first, second) = head.split_at_mut(pairs);
+                first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+            }
+        }
+    }
+}
+
+/// Which of a cache's streams a segment uses, and how.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub stream: usize,
+    /// The key that is level with the segment's first row.
+    pub first: usize,
+    /// Keys, once the segment's own are written.
+    pub len: usize,
+}
+
+/// One use of a cache by all the segments of a call.
+pub struct Attention<'a, S: Simd> {
+    pub cx: &'a Context<'a, S>,
+    pub cache: &'a Cache<S>,
+    pub spec: &'a AttentionSpec,
+    pub angles: Option<&'a Angles>,
+    /// Given a segment's number and span.
+    pub place: &'a (dyn Fn(usize, Span) -> Place + Sync),
+}
+
+impl<S: Simd> Attention<'_, S> {
+    /// Copies one head of a row into `out`, rotated to its position.
+    #[inline(always)]
+    fn read_head(&self, view: &View, span: Span, row: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.cx.row(view, row)[head * out.len()..][..out.len()]);
+        if let Some(angles) = self.angles {
+            angles.rotate(out, span.position + row - span.start);
+        }
+    }
+
+    fn write_head(&self, (keys, values): (View, View), segment: usize, head: usize, scratch: &mut Scratch) {
+        let (simd, dim, span) = (self.cx.simd, self.spec.heads.dim, self.cx.layout.spans(keys.space)[segment]);
+        let place = (self.place)(segment, span);
+        let mut stored = self.cache.write(place.stream, head);
+        stored.reserve(self.cache.format, dim, place.first, place.len);
+        simd.enter(
+            #[inline(always)]
+            || {
+                let key = scratch.row.take(dim);
+                for at in 0..span.len {
+                    self.read_head(&keys, span, span.start + at, head, key);
+                    stored.write_key(simd, place.first + at, key);
+                }
+                let row = |at| &self.cx.row(&values, span.start + at)[head * dim..][..dim];
+                stored.write_values(simd, place.first, span.len, row, &mut scratch.row);
+            },
+        );
+    }
+
+    /// Writes each segment's keys and values to the cache.
+    pub fn write(&self, fresh: (View, View), team: &mut Team<Scratch>) {
+        let heads = self.spec.heads.key_value;
+        team.run(self.cx.call.segments.len() * heads, |task, scratch| {
+            self.write_head(fresh, task / heads, task % heads, scratch)
+        });
+    }
+
+    /// Calls `each` with every segment that has some of `rows`, and a few of its rows at a time.
+    fn groups(&self, query: &View, rows: Range<usize>, mut each: impl FnMut(usize, Span, Range<usize>)) {
+        let mut row = rows.start;
+        while row < rows.end {
+            let segment = self.cx.layout.segment_of(query.space, row);
+            let span = self.cx.layout.spans(query.space)[segment];
+            let end = rows.end.min(span.rows().end).min(row + ROW_GROUP);
+            each(segment, span, row..end);
+            row = end;
+        }
+    }
+
+    /// Leaves the scores of `rows` against the panels that cover `keys` in `scratch.sums`, and returns their stride.
+    fn score(
+        &self,
+        query: &View,
+        (span, rows): (Span, Range<usize>),
+        (head, stored): (usize, &Head<S>),
+        keys: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> usize {
+        let (simd, panels) = (self.cx.simd, Panels::<S>::covering(keys));
+        simd.enter(
+            #[inline(always)]
+            || {
+                scratch.left.set(
+                    simd,
+                    self.cache.format,
+                    rows.len(),
+                    self.spec.heads.dim,
+                    #[inline(always)]
+                    |at, values| {
+                        self.read_head(query, span, rows.start + at, head, values);
+                        values.iter_mut().for_each(|value| *value *= self.spec.scale);
+                    },
+                );
+            },
+        );
+        let stride = panels.len() * Panels::<S>::WIDTH;
+        scratch.left.multiply(simd, stored.keys(), panels, 0, scratch.sums.take(rows.len() * stride));
+        stride
+    }
+
+    /// Writes `fresh` keys and values if there are any, and attends.
+    pub fn attend(&self, query: &View, mut fresh: Option<(View, View)>, team: &mut Team<Scratch>, out: &mut [f32]) {
+        let (simd, Heads { query: heads, key_value, dim }) = (self.cx.simd, self.spec.heads);
+        // With one row a segment, a single task reads each cached head, so it can write it too.
+        let stepping = out.len() == self.cx.call.segments.len() * query.width;
+        if let Some(fresh) = fresh.take_if(|_| !stepping) {
+            self.write(fresh, team);
+        }
+        let group = heads / key_value;
+        let grid = Grid {
+            width: query.width,
+            rows: if stepping { 1 } else { TASK_ROWS },
+            columns: group * dim,
+            downwards: !stepping,
+        };
+        team.tiles(out, grid, |mut tile, scratch| {
+            let shared = tile.columns().start / (group * dim);
+            self.groups(query, tile.rows(), |segment, span, rows| {
+                if let Some(fresh) = fresh {
+                    self.write_head(fresh, segment, shared, scratch);
+                }
+                let place = (self.place)(segment, span);
+                let stored = self.cache.read(place.stream, shared);
+                let seen = |row: usize| self.spec.reach.keys(place.first + row - span.start, place.len);
+                // A block is also a whole number of panels.
+                let keys = seen(rows.start).start / BLOCK * BLOCK..seen(rows.end - 1).end;
+                for member in 0..group {
+                    let stride = self.score(
+                        query,
+                        (span, rows.clone()),
+                        (shared * group + member, &stored),
+                        keys.clone(),
+                        scratch,
+                    );
+                    let (scores, mut totals) = (scratch.sums.get::<f32>(), [0.0; ROW_GROUP]);
+                    simd.enter(
+                        #[inline(always)]
+                        || {
+                            scratch.left.set(
+                                simd,
+                                self.cache.format,
+                                rows.len(),
+                                keys.len(),
+                                #[inline(always)]
+                                |at, weights| {
+                                    let seen = seen(rows.start + at);
+                                    let (start, end) = (seen.start - keys.start, seen.end - keys.start);
+                                    let scores = &scores[at * stride..][start..end];
+                                    weights[..start].fill(0.0);
+                                    weights[start..end].copy_from_slice(scores);
+                                    weights[end..].fill(0.0);
+                                    totals[at] = exponentiate(simd, &mut weights[start..end], largest(simd, scores));
+                                },
+                            );
+                        },
+                    );
+                    let panels = Panels::<S>::covering(0..dim);
+                    let stride = panels.len() * Panels::<S>::WIDTH;
+                    let mixed = scratch.sums.take(rows.len() * stride);
+                    scratch.left.multiply(simd, stored.values(), panels, keys.start, mixed);
+                    for ((row, mixed), total) in rows.clone().zip(mixed.chunks_exact(stride)).zip(totals) {
+                        let factor = total.recip();
+                        tile.row(row)[member * dim..][..dim]
+                            .iter_mut()
+                            .zip(mixed)
+                            .for_each(|(out, mixed)| *out = mixed * factor);
+                    }
+                }
+            });
+        });
+    }
+
+    /// Writes one head's probabilities, in rows of `width`.
+    pub fn weights(&self, query: &View, head: usize, width: usize, team: &mut Team<Scratch>, out: &mut [f32]) {
+        let simd = self.cx.simd;
+        team.tiles(out, Grid::rows(width, ROW_GROUP), |mut tile, scratch| {
+            self.groups(query, tile.rows(), |segment, span, rows| {
+                let place = (self.place)(segment, span);
+                let stored = self.cache.read(place.stream, self.spec.heads.shared(head));
+                let stride = self.score(query, (span, rows.clone()), (head, &stored), 0..place.len, scratch);
+                simd.enter(
+                    #[inline(always)]
+                    || {
+                        for (row, scores) in rows.zip(scratch.sums.get::<f32>().chunks_exact(stride)) {
+                            let (weights, beyond) = tile.row(row).split_at_mut(place.len);
+                            weights.copy_from_slice(&scores[..place.len]);
+                            let factor = exponentiate(simd, weights, largest(simd, &scores[..place.len])).recip();
+                            weights.iter_mut().for_each(|weight| *weight *= factor);
+                            beyond.fill(0.0);
+                        }
+                    },
+                );
+            });
+        });
+    }
+}

@@ -1,0 +1,216 @@
+//! Runs a plan's steps in order, each spread over the team.
+
+use antiphon_graph::{
+    AttentionSpec, Backend, CacheId, CacheKind, Call, Combine, Error, Input, Keys, Layout, Outputs, Plan, Precision,
+    Span,
+    plan::{Step, View},
+};
+
+use crate::{
+    attention::{Angles, Attention, Place},
+    cache::Cache,
+    math::{activate, pairwise},
+    multiply::Activations,
+    panels::Aligned,
+    product::product,
+    rows::fill_rows,
+    simd::Simd,
+    team::Team,
+    weights::Weights,
+};
+
+/// One thread's working memory. Like every buffer here it only grows, so a warm step allocates nothing.
+#[derive(Default)]
+pub struct Scratch {
+    pub left: Activations,
+    /// The step and first row that `left` was last prepared for by a product.
+    pub prepared: Option<(u64, usize)>,
+    pub sums: Aligned,
+    pub row: Aligned,
+}
+
+/// What the tasks of one step read.
+pub struct Context<'a, S> {
+    pub simd: S,
+    pub plan: &'a Plan,
+    pub weights: &'a Weights<S>,
+    pub call: &'a Call<'a>,
+    pub layout: &'a Layout,
+    /// All but the one that the step writes.
+    pub buffers: &'a [Aligned],
+    /// Different for every step of every call.
+    pub serial: u64,
+}
+
+impl<'a, S> Context<'a, S> {
+    #[inline(always)]
+    pub fn row(&self, view: &View, row: usize) -> &'a [f32] {
+        &self.buffers[view.buffer].get()[row * view.stride + view.offset..][..view.width]
+    }
+}
+
+/// What steps change, besides their output.
+struct State<S> {
+    team: Team<Scratch>,
+    /// By [`CacheId`], with a stream per slot.
+    caches: Vec<Cache<S>>,
+    /// For attention without a cache, with a stream per segment.
+    own_keys: Cache<S>,
+    angles: Vec<Angles>,
+    moments: Aligned,
+}
+
+pub struct Cpu<S> {
+    simd: S,
+    plan: Plan,
+    weights: Weights<S>,
+    buffers: Vec<Aligned>,
+    state: State<S>,
+    serial: u64,
+}
+
+impl<S: Simd> Cpu<S> {
+    pub fn new(simd: S, plan: &Plan, precision: Precision, threads: usize) -> Result<Self, Error> {
+        let mut team =
+            Team::new(threads).map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?;
+        let weights = Weights::pack(simd, plan, precision, &mut team)?;
+        // Four bits are too few for keys and values.
+        let written_once = if precision == Precision::Int4 { Precision::Int8 } else { precision };
+        let format = |kind| if kind == CacheKind::Fixed { written_once } else { Precision::F32 };
+        let caches = plan.caches.iter().map(|cache| Cache::new(format(cache.kind))).collect();
+        let state =
+            State { team, caches, own_keys: Cache::new(written_once), angles: Vec::new(), moments: Aligned::default() };
+        Ok(Self { simd, plan: plan.clone(), weights, buffers: Vec::new(), state, serial: 0 })
+    }
+}
+
+impl<S: Simd> Backend for Cpu<S> {
+    fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
+        let program = &self.plan.programs[call.program.0];
+        self.buffers.resize_with(self.buffers.len().max(program.buffer_lens(layout).count()), Aligned::default);
+        if let (Some(view), Input::Values(values)) = (program.input, call.input) {
+            self.buffers[view.buffer].take(values.len()).copy_from_slice(values);
+        }
+        for (_, step) in &program.steps {
+            self.serial += 1;
+            let mut written = step.output().map(|view| (view, std::mem::take(&mut self.buffers[view.buffer])));
+            let out = written
+                .as_mut()
+                .map_or(&mut [][..], |(view, buffer)| buffer.take(layout.rows(view.space) * view.width));
+            let (plan, weights, buffers) = (&self.plan, &self.weights, &self.buffers);
+            let cx = Context { simd: self.simd, plan, weights, call, layout, buffers, serial: self.serial };
+            self.state.step(&cx, step, out, outputs);
+            if let Some((view, buffer)) = written {
+                self.buffers[view.buffer] = buffer;
+            }
+        }
+        for (values, view) in outputs.values.iter_mut().zip(&program.outputs) {
+            let len = values.len();
+            values.copy_from_slice(&self.buffers[view.buffer].get()[..len]);
+        }
+        Ok(())
+    }
+
+    fn poison(&mut self) -> Result<(), Error> {
+        self.buffers.iter_mut().for_each(Aligned::poison);
+        Ok(())
+    }
+}
+
+impl<S: Simd> State<S> {
+    fn step(&mut self, cx: &Context<S>, step: &Step, out: &mut [f32], outputs: &mut Outputs) {
+        let (simd, team) = (cx.simd, &mut self.team);
+        match step {
+            Step::Product(step) => product(cx, step, team, out),
+            Step::Lookup { tables, out: view } => cx.lookup(tables, view, team, out),
+            Step::Prepare { source, out: view } => {
+                fill_rows(
+                    simd,
+                    team,
+                    out,
+                    view.width,
+                    #[inline(always)]
+                    |row, values, _| cx.read_source(source, view.space, row, values),
+                );
+            }
+            Step::GroupNorm { input, affine, .. } => {
+                cx.group_norm(input, affine, team, self.moments.take(2 * cx.layout.rows(input.space)), out);
+            }
+            Step::Activate { input, activation, .. } => fill_rows(
+                simd,
+                team,
+                out,
+                input.width,
+                #[inline(always)]
+                |row, values, _| {
+                    values.copy_from_slice(cx.row(input, row));
+                    activate(simd, values, *activation);
+                },
+            ),
+            Step::Combine { inputs: [a, b], how, .. } => fill_rows(
+                simd,
+                team,
+                out,
+                a.width,
+                #[inline(always)]
+                |row, values, _| {
+                    values.copy_from_slice(cx.row(a, row));
+                    pairwise(values, cx.row(b, row), |a, b| if *how == Combine::Add { a + b } else { a * b });
+                },
+            ),
+            Step::Attention { query, keys, spec, .. } => {
+                let cache = match *keys {
+                    Keys::Own(..) => None,
+                    Keys::Appended(_, _, cache) | Keys::Stored(cache) => Some(cache),
+                };
+                self.with_cache(cx, cache, spec, query, |attention, team| {
+                    attention.attend(query, keys.fresh(), team, out)
+                });
+            }
+            Step::Store { keys, values, cache } => {
+                let spec = AttentionSpec::new(cx.plan.caches[cache.0].heads);
+                self.with_cache(cx, Some(*cache), &spec, keys, |attention, team| {
+                    attention.write((*keys, *values), team)
+                });
+            }
+            Step::Weights { query, cache, head, scale, out: view } => {
+                let spec = AttentionSpec { scale: *scale, ..AttentionSpec::new(cx.plan.caches[cache.0].heads) };
+                self.with_cache(cx, Some(*cache), &spec, query, |attention, team| {
+                    attention.weights(query, *head, view.width, team, out)
+                });
+            }
+            Step::Choose { logits, suppressed } => cx.choose(logits, suppressed, team, &mut outputs.choices),
+        }
+    }
+
+    /// Readies a cache, or the segments' own keys, and the angles for the positions of `rows`.
+    fn with_cache(
+        &mut self,
+        cx: &Context<S>,
+        id: Option<CacheId>,
+        spec: &AttentionSpec,
+        rows: &View,
+        work: impl FnOnce(&Attention<S>, &mut Team<Scratch>),
+    ) {
+        let place = |segment, span: Span| match id {
+            None => Place { stream: segment, first: 0, len: span.len },
+            Some(id) => {
+                let first = if cx.plan.caches[id.0].kind == CacheKind::Growing { span.position } else { 0 };
+                Place { stream: span.slot, first, len: cx.layout.cached(id, span.slot) }
+            }
+        };
+        let (spans, cache) = (cx.layout.spans(rows.space), id.map_or(&mut self.own_keys, |id| &mut self.caches[id.0]));
+        for (segment, &span) in spans.iter().enumerate() {
+            cache.admit(place(segment, span).stream, spec.heads.key_value);
+        }
+        let angles = spec.rope.as_ref().map(|rope| {
+            let known = self.angles.iter().position(|angles| angles.rope == *rope).unwrap_or_else(|| {
+                self.angles.push(Angles::new(rope));
+                self.angles.len() - 1
+            });
+            self.angles[known].reach(spans.iter().map(|span| span.position + span.len).max().unwrap_or(0));
+            &self.angles[known]
+        });
+        work(&Attention { cx, cache, spec, angles, place: &place }, &mut self.team);
+    }
+}

@@ -1,0 +1,106 @@
+//! Blocks of 32 small integers with one scale, for weights and activations alike.
+//!
+//! AVX2 multiplies bytes into 16-bit lanes, and widening every product would cost as much again. So a block is
+//! scaled until no sum can overflow: each half has a Euclidean norm of at most 181, and by Cauchy-Schwarz the dot
+//! product of two halves is at most 181² < 2^15. A whole block then accumulates in 16 bits and widens once. The
+//! instruction also saturates on a pair of products, which bounds the sum of two paired activations by 128.
+//!
+//! For bell-shaped values this gives up about a third of a bit against scaling by the largest value, and nothing
+//! where a block has an outlier. Every instruction set uses the same blocks, so their integer sums are equal.
+
+use rten_simd::{
+    Isa, Simd as _,
+    ops::{BitOps, FloatOps, IntOps, NumOps},
+};
+
+use crate::simd::Simd;
+
+/// Values in a block.
+pub const BLOCK: usize = 32;
+/// Words of four bytes in a block. Word w holds values w, w + 8, w + 16 and w + 24, so packing needs no shuffle.
+pub const WORDS: usize = 8;
+/// The nibble that stands for a 4-bit weight of zero.
+pub const NIBBLE_ZERO: i32 = 8;
+
+/// Rounding sixteen values adds at most 2 to their norm.
+const LARGEST_NORM: f32 = 179.0;
+/// Rounding two values adds at most 1 to their sum.
+const LARGEST_VALUE: f32 = 127.0;
+/// Smaller blocks are as good as zero, and their squares would be subnormal.
+const SMALLEST_SCALE: f32 = 1e-18;
+
+/// 32 signed bytes, as the product reads activations.
+#[derive(Clone, Copy, Default)]
+pub struct Block {
+    pub words: [i32; WORDS],
+    pub scale: f32,
+    /// The sum to start from, which cancels the weights' offset from zero.
+    pub start: i32,
+}
+
+/// Quantises `values`, which fill `blocks`, to meet weights whose zero is stored as `weight_zero`.
+#[inline(always)]
+pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], weight_zero: i32) {
+    let isa = simd.narrow();
+    let (floats, words) = (isa.f32(), isa.i32());
+    let values = values.as_chunks::<BLOCK>().0;
+    // Two loops, so that one block's long wait for its scale overlaps with the next block's.
+    for (values, block) in values.iter().zip(&mut *blocks) {
+        let (mut peak, mut squares) = (floats.zero(), [floats.zero(); 2]);
+        for (half, squares) in values.as_chunks::<{ BLOCK / 2 }>().0.iter().zip(&mut squares) {
+            for at in (0..WORDS).step_by(floats.len()) {
+                let (a, b) = (floats.load(&half[at..]), floats.load(&half[WORDS + at..]));
+                // The largest of |a|, |b| and |a + b|.
+                let (sum, larger) = (floats.abs(floats.add(a, b)), floats.max(floats.abs(a), floats.abs(b)));
+                peak = floats.max(peak, floats.max(sum, larger));
+                *squares = floats.mul_add(a, a, floats.mul_add(b, b, *squares));
+            }
+        }
+        // Floats that are not negative are ordered like their bits.
+        let peak = peak.reinterpret_cast::<<S::Narrow as Isa>::I32>().to_array().into_iter().fold(0, i32::max);
+        let norm = larger(floats.sum(squares[0]), floats.sum(squares[1])).sqrt();
+        let peak = larger(SMALLEST_SCALE, f32::from_bits(peak as u32) * (1.0 / LARGEST_VALUE));
+        block.scale = larger(peak, norm * (1.0 / LARGEST_NORM));
+    }
+    for (values, block) in values.iter().zip(blocks) {
+        let (factor, byte) = (floats.splat(1.0 / block.scale), words.splat(0xff));
+        let mut sums = words.zero();
+        for at in (0..WORDS).step_by(floats.len()) {
+            let mut q = [words.zero(); 4];
+            for (quarter, q) in q.iter_mut().enumerate() {
+                *q = floats.to_int_round(floats.mul(floats.load(&values[quarter * WORDS + at..]), factor));
+            }
+            let low = words.or(words.and(q[0], byte), words.shift_left::<8>(words.and(q[1], byte)));
+            let high = words.or(words.shift_left::<16>(words.and(q[2], byte)), words.shift_left::<24>(q[3]));
+            words.store(words.or(low, high), &mut block.words[at..]);
+            // The sums of both halves share a lane.
+            sums = words.add(sums, words.add(words.add(q[0], q[1]), words.shift_left::<16>(words.add(q[2], q[3]))));
+        }
+        let sums = words.sum(sums);
+        let first = i32::from(sums as i16);
+        block.start = S::start(-weight_zero * first, -weight_zero * (sums.wrapping_sub(first) >> 16));
+    }
+}
+
+/// Unlike `f32::max`, this is one instruction and passes on a NaN in `b`.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+/// The scale and nibbles of 32 weights. The low nibbles of word w are a block's word 2w, the high ones 2w + 1.
+#[inline(always)]
+pub fn quantise_nibbles(values: &[f32; BLOCK]) -> (f32, [i32; WORDS / 2]) {
+    // The extreme value takes -8, the one level that has no mirror image.
+    let extreme = values.iter().fold(0.0f32, |extreme, &v| if v.abs() > extreme.abs() { v } else { extreme });
+    let factor = if extreme.abs() > SMALLEST_SCALE { -8.0 / extreme } else { 0.0 };
+    let levels = values.map(|v| (v * factor).round_ties_even().min(7.0));
+    let mut words = [0; WORDS / 2];
+    for (at, &level) in levels.iter().enumerate() {
+        words[at % WORDS / 2] |= (level as i32 + NIBBLE_ZERO) << (at / WORDS * 8 + at % 2 * 4);
+    }
+    // Given the levels, least squares finds a better scale than the one that chose them.
+    let (along, squares) =
+        levels.iter().zip(values).fold((0.0, 0.0), |(along, squares), (l, v)| (along + l * v, squares + l * l));
+    (along / f32::max(squares, 1.0), words)
+}

@@ -1,0 +1,196 @@
+//! Functions over rows of floats. All of them must run inside [`Simd::enter`].
+
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+
+use antiphon_graph::Activation;
+
+use crate::simd::{Floats, Simd};
+
+/// The most lanes that any instruction set has.
+const MOST_LANES: usize = 16;
+
+/// Replaces each vector of `values` by `f` of it. A partial last vector is filled up with `padding`.
+#[inline(always)]
+pub fn map<S: Simd>(simd: S, values: &mut [f32], padding: f32, mut f: impl FnMut(Floats<S>) -> Floats<S>) {
+    let mut vectors = values.chunks_exact_mut(S::LANES);
+    for vector in &mut vectors {
+        f(Floats::load(simd, vector)).store(vector);
+    }
+    let rest = vectors.into_remainder();
+    if !rest.is_empty() {
+        let mut lanes = [padding; MOST_LANES];
+        lanes[..rest.len()].copy_from_slice(rest);
+        f(Floats::load(simd, &lanes)).store(&mut lanes);
+        rest.copy_from_slice(&lanes[..rest.len()]);
+    }
+}
+
+/// Folds the vectors of `values`, padded with `padding`, in four independent chains that `merge` then joins.
+#[inline(always)]
+fn fold<S: Simd>(
+    simd: S,
+    values: &[f32],
+    (start, padding): (f32, f32),
+    step: impl Fn(Floats<S>, Floats<S>) -> Floats<S>,
+    merge: impl Fn(Floats<S>, Floats<S>) -> Floats<S>,
+) -> Floats<S> {
+    let mut chains = [Floats::splat(simd, start); 4];
+    let mut groups = values.chunks_exact(4 * S::LANES);
+    for group in &mut groups {
+        for (at, chain) in chains.iter_mut().enumerate() {
+            *chain = step(*chain, Floats::load(simd, &group[at * S::LANES..]));
+        }
+    }
+    let mut result = merge(merge(chains[0], chains[1]), merge(chains[2], chains[3]));
+    let mut vectors = groups.remainder().chunks_exact(S::LANES);
+    for vector in &mut vectors {
+        result = step(result, Floats::load(simd, vector));
+    }
+    if let rest @ [_, ..] = vectors.remainder() {
+        let mut lanes = [padding; MOST_LANES];
+        lanes[..rest.len()].copy_from_slice(rest);
+        result = step(result, Floats::load(simd, &lanes));
+    }
+    result
+}
+
+#[inline(always)]
+pub fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    fold(simd, values, (0.0, 0.0), std::ops::Add::add, std::ops::Add::add).sum()
+}
+
+/// The sum of squared distances from `centre`.
+#[inline(always)]
+pub fn spread<S: Simd>(simd: S, values: &[f32], centre: f32) -> f32 {
+    fold(
+        simd,
+        values,
+        (0.0, centre),
+        #[inline(always)]
+        |sum, x| (x - centre).mul_add(x - centre, sum),
+        std::ops::Add::add,
+    )
+    .sum()
+}
+
+#[inline(always)]
+pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    fold(simd, values, (f32::NEG_INFINITY, f32::NEG_INFINITY), Floats::max, Floats::max).largest()
+}
+
+/// 2^x to a relative 3e-7, for x up to 127. Below -100 it stays at 2^-100, clear of slow subnormal numbers.
+#[inline(always)]
+fn exp2<S: Simd>(x: Floats<S>) -> Floats<S> {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    let x = x.constant(-100.0).max(x);
+    let whole = x + ROUNDER;
+    let fraction = x - (whole - ROUNDER);
+    // A minimax fit on [-0.5, 0.5].
+    let series = fraction.mul_add(1.326_472_7e-3, 9.671_513e-3).mul_add(fraction, 5.550_733_6e-2);
+    series.mul_add(fraction, 0.240_222_42).mul_add(fraction, 0.693_147).mul_add(fraction, 1.0).add_exponent(whole)
+}
+
+/// Replaces each value by exp(value - top), where none exceeds `top`, and returns their sum.
+#[inline(always)]
+pub fn exponentiate<S: Simd>(simd: S, values: &mut [f32], top: f32) -> f32 {
+    let mut total = Floats::splat(simd, 0.0);
+    map(
+        simd,
+        values,
+        f32::NEG_INFINITY,
+        #[inline(always)]
+        |x| {
+            let power = exp2((x - top) * LOG2_E);
+            total = total + power;
+            power
+        },
+    );
+    total.sum()
+}
+
+/// x times the normal distribution function, whose tail is formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn gelu<S: Simd>(x: Floats<S>) -> Floats<S> {
+    let t = x.constant(1.0) / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0);
+    let series =
+        t.mul_add(1.061_405_4, -1.453_152).mul_add(t, 1.421_413_7).mul_add(t, -0.284_496_74).mul_add(t, 0.254_829_6);
+    let twice_tail = series * t * exp2(x * x * (-0.5 * LOG2_E));
+    (x.abs() * -0.5).mul_add(twice_tail, x.max(0.0))
+}
+
+/// 1 / (1 + 2^x).
+#[inline(always)]
+fn falling_sigmoid<S: Simd>(x: Floats<S>) -> Floats<S> {
+    x.constant(1.0) / (exp2(x.constant(100.0).min(x)) + 1.0)
+}
+
+/// An odd series near zero, where 1 - 2 / (1 + e^2x) would cancel, and that form elsewhere.
+#[inline(always)]
+fn tanh<S: Simd>(x: Floats<S>) -> Floats<S> {
+    let square = x * x;
+    let near = square.mul_add(-17.0 / 315.0, 2.0 / 15.0).mul_add(square, -1.0 / 3.0).mul_add(square * x, x);
+    square.choose_below(0.04, near, falling_sigmoid(x * (2.0 * LOG2_E)).mul_add(-2.0, 1.0))
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(simd: S, values: &mut [f32], activation: Activation) {
+    match activation {
+        Activation::Gelu => map(
+            simd,
+            values,
+            0.0,
+            #[inline(always)]
+            |x| gelu(x),
+        ),
+        Activation::Silu => map(
+            simd,
+            values,
+            0.0,
+            #[inline(always)]
+            |x| x * falling_sigmoid(x * -LOG2_E),
+        ),
+        Activation::Tanh => map(
+            simd,
+            values,
+            0.0,
+            #[inline(always)]
+            |x| tanh(x),
+        ),
+    }
+}
+
+/// Calls `f` on each value and its counterpart, in a loop that the compiler vectorises.
+#[inline(always)]
+pub fn pairwise(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {
+    for (value, &other) in values.iter_mut().zip(others) {
+        *value = f(*value, other);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{InstructionSet, Token};
+
+    #[test]
+    fn activations_and_exp_are_accurate_from_tiny_to_huge_arguments() {
+        let magnitudes = (-800..600).map(|step| 1.02f32.powi(step));
+        let arguments: Vec<f32> = magnitudes.flat_map(|x| [x, -x]).chain([0.0]).collect();
+        for set in InstructionSet::available() {
+            for activation in [Activation::Gelu, Activation::Silu, Activation::Tanh] {
+                let mut found = arguments.clone();
+                with_token!(set.0, simd => activate(simd, &mut found, activation));
+                for (&x, found) in arguments.iter().zip(found) {
+                    let error = (found - activation.apply(x)).abs();
+                    assert!(error <= 1e-6 * x.abs(), "{} {activation:?}({x}) is off by {error}", set.name());
+                }
+            }
+            let arguments: Vec<f32> = (0..6001).map(|step| step as f32 * -0.01).collect();
+            let mut found = arguments.clone();
+            let total = with_token!(set.0, simd => exponentiate(simd, &mut found, 0.0));
+            assert!(arguments.iter().zip(found).all(|(x, found)| (found / x.exp() - 1.0).abs() < 5e-6));
+            assert!((total - 100.5008).abs() < 1e-3, "{total}");
+        }
+    }
+}

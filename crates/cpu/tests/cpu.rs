@@ -1,0 +1,61 @@
+//! Every instruction set that this processor has, against the interpreter.
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+};
+
+use antiphon_cpu::InstructionSet;
+use antiphon_graph::{Plan, Precision, Session, conformance::cases};
+
+#[test]
+fn every_instruction_set_and_precision_equals_the_interpreter() {
+    for set in InstructionSet::available() {
+        println!("checking {}", set.name());
+        for seed in 0..6 {
+            for precision in [Precision::F32, Precision::Bf16, Precision::Int8, Precision::Int4] {
+                for case in cases(seed) {
+                    let checked = case.check(precision, |plan| set.load(plan, precision, 1 + seed as usize % 4));
+                    checked.unwrap_or_else(|fault| panic!("{}: {fault}", set.name()));
+                }
+            }
+        }
+    }
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it only forwards to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises carry over.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises carry over.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn warm_calls_do_not_allocate() {
+    for case in cases(1) {
+        let backend = InstructionSet::best().load(&Plan::new(&case.graph), Precision::Int8, 1).unwrap();
+        let mut session = Session::new(&case.graph, backend);
+        let mut allocations_of_a_pass = || {
+            let before = ALLOCATIONS.get();
+            case.turns.iter().for_each(|turn| _ = session.run(&turn.call()).unwrap());
+            ALLOCATIONS.get() - before
+        };
+        assert!(allocations_of_a_pass() > 0);
+        assert_eq!(allocations_of_a_pass(), 0, "{}", case.name);
+    }
+}
