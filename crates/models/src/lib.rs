@@ -1,0 +1,34 @@
+//! The model families. Each is written once, under its checkpoint's own names, and knows nothing of devices,
+//! precisions or batches.
+
+mod blocks;
+mod config;
+mod moonshine;
+mod recognizer;
+mod vocabulary;
+mod whisper;
+
+use std::path::PathBuf;
+
+pub use config::{CONFIG_FILE, Family, GENERATION_FILE};
+pub use recognizer::{Alignment, FrontEnd, Programs, Prompts, Recognizer};
+pub use vocabulary::{VOCABULARY_FILES, Vocabulary};
+
+/// Why a model could not be described.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// One of its files is missing or damaged.
+    #[error(transparent)]
+    File(#[from] antiphon_weights::Error),
+    /// Its weights do not match its config.
+    #[error(transparent)]
+    Graph(#[from] antiphon_graph::Error),
+    /// Its files ask for something that is impossible or not implemented.
+    #[error("cannot use {path}: {cause}")]
+    Unsupported {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+}

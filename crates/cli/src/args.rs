@@ -1,0 +1,191 @@
+//! The command line.
+
+use std::{fmt::Debug, path::PathBuf, str::FromStr, time::Duration, time::Instant};
+
+use antiphon::{DEFAULT_TRANSCRIPTION_MODEL, Device, Engine, Precision, Timestamps, TranscribeOptions, Transcriber};
+use clap::{
+    Args, Parser, Subcommand,
+    builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
+};
+use serde_json::json;
+use strum::VariantNames;
+
+use crate::{format::Format, log, progress};
+
+/// Fast local speech to text, on CPUs and GPUs.
+#[derive(Parser)]
+#[command(name = "antiphon", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write down what is said in recordings
+    #[command(after_help = "Examples:
+  antiphon transcribe talk.m4a
+  antiphon transcribe film.mp4 -o film.srt
+  antiphon transcribe interviews/ -m moonshine-tiny --format jsonl
+  cat call.ogg | antiphon transcribe - --language de --translate")]
+    Transcribe(TranscribeArgs),
+    /// Time a job, warm, and print one line of JSON
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Download a model, or update it, and print its folder
+    Pull {
+        /// An alias or a Hub id
+        model: String,
+    },
+    /// List the models that have aliases
+    Models,
+    /// List the devices of this machine, and what is missing for the others
+    Devices,
+    /// Describe a model, and check its tensors against its config
+    Inspect {
+        /// An alias, a Hub id or a folder
+        model: String,
+        /// List every tensor
+        #[arg(long)]
+        tensors: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Time speech to text, from decoded samples to text
+    Transcribe(BenchArgs),
+}
+
+#[derive(Args)]
+pub struct TranscribeArgs {
+    /// Audio or video files, folders of them, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub inputs: Vec<PathBuf>,
+    /// How to write the result [default: by the extension of --output, or text]
+    #[arg(short, long)]
+    pub format: Option<Format>,
+    /// A file for the result, or a folder (existing, or ending in /) for one result per recording
+    #[arg(short, long, value_name = "PATH")]
+    pub output: Option<PathBuf>,
+    /// Give each word's time too, in json and jsonl
+    #[arg(long)]
+    pub word_timestamps: bool,
+    #[command(flatten)]
+    pub task: Task,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    /// Audio files or folders [default: 10 s of noise, decoded to 32 tokens]
+    #[arg(value_name = "FILE")]
+    pub inputs: Vec<PathBuf>,
+    /// Make up the weights, so that the model needs only its configs; implies --tokens 32
+    #[arg(long)]
+    pub random_weights: bool,
+    /// Decode exactly this many tokens for each piece
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub tokens: Option<usize>,
+    /// Timed runs [default: as many as start within 3 s]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub runs: Option<usize>,
+    #[command(flatten)]
+    pub task: Task,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+#[derive(Args)]
+pub struct Task {
+    /// The spoken language, such as en or de [default: detected]
+    #[arg(short, long, value_name = "CODE")]
+    language: Option<String>,
+    /// Write English, whatever is spoken
+    #[arg(long)]
+    translate: bool,
+    /// Give the model each recording whole (30 s at most), without voice detection or guards
+    #[arg(long)]
+    whole: bool,
+    /// Pieces to decode at once; bench repeats its inputs to have this many [default: by device and model]
+    #[arg(long, value_name = "N", value_parser = count(antiphon::MAX_BATCH))]
+    batch: Option<usize>,
+}
+
+impl Task {
+    pub fn options(&self, timestamps: Timestamps) -> TranscribeOptions {
+        let mut options = TranscribeOptions::default();
+        options.language = self.language.clone();
+        options.translate = self.translate;
+        options.timestamps = timestamps;
+        options.whole = self.whole;
+        options.batch = self.batch;
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model and device")]
+pub struct Job {
+    /// An alias (see `antiphon models`), a Hub id or a folder
+    #[arg(short, long, default_value = DEFAULT_TRANSCRIPTION_MODEL)]
+    pub model: String,
+    /// Where to run it
+    #[arg(long, default_value_t, value_parser = named::<Device>())]
+    device: Device,
+    /// The number format of its weights
+    #[arg(long, default_value_t, value_parser = named::<Precision>())]
+    precision: Precision,
+    /// CPU threads [default: one per core, up to 16]
+    #[arg(long, value_name = "N", value_parser = count(antiphon::MAX_THREADS))]
+    threads: Option<usize>,
+    /// End standard error with a line of JSON that says where the time went
+    #[arg(long)]
+    timings: bool,
+}
+
+impl Job {
+    /// The model, and how long it took to load.
+    pub fn load(&self, random_weights: bool) -> Result<(Transcriber, Duration), antiphon::Error> {
+        let start = Instant::now();
+        let mut engine = engine().device(self.device).precision(self.precision).random_weights(random_weights);
+        if let Some(threads) = self.threads {
+            engine = engine.threads(threads);
+        }
+        Ok((engine.transcriber(&self.model)?, start.elapsed()))
+    }
+
+    pub fn report_timings(&self, transcriber: &Transcriber, load: Duration, run: Duration, audio_s: f64) {
+        if self.timings {
+            let stages = transcriber.stages().map(|(name, time)| (format!("{name}_s"), json!(seconds(time))));
+            log(json!({
+                "load_s": seconds(load),
+                "run_s": seconds(run),
+                "audio_s": seconds(Duration::from_secs_f64(audio_s)),
+                "stages": stages.collect::<serde_json::Map<_, _>>(),
+                "device": transcriber.device().device.to_string(),
+                "precision": transcriber.precision().to_string(),
+                "threads": transcriber.threads(),
+            }));
+        }
+    }
+}
+
+/// To the microsecond.
+pub fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}
+
+/// An engine that shows its downloads.
+pub fn engine() -> Engine {
+    Engine::default().on_download(progress::downloads())
+}
+
+fn count(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+fn named<T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(T::VARIANTS).map(|name| name.parse::<T>().expect("each variant's name parses"))
+}

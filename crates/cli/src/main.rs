@@ -1,0 +1,56 @@
+//! The `antiphon` command. Results go to standard output; progress and errors go to standard error.
+
+mod about;
+mod args;
+mod bench;
+mod format;
+mod inputs;
+mod output;
+mod progress;
+mod transcribe;
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use args::{Bench, Cli, Command};
+use clap::Parser;
+
+/// Arguments that parse, but cannot work together or with this model.
+#[derive(Debug)]
+struct Usage(String);
+
+impl Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Writes a line to standard error. Unlike `eprintln!`, it carries on if that is closed.
+fn log(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Transcribe(args) => transcribe::run(args),
+        Command::Bench(Bench::Transcribe(args)) => bench::run(args),
+        Command::Pull { model } => about::pull(&model),
+        Command::Models => about::models(),
+        Command::Devices => about::devices(),
+        Command::Inspect { model, tensors } => about::inspect(&model, tensors),
+    };
+    result.unwrap_or_else(|error| {
+        // Whoever was reading has seen enough.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        log(format_args!("error: {error:#}"));
+        let is_usage = error.is::<Usage>() || matches!(error.downcast_ref(), Some(antiphon::Error::Options(_)));
+        ExitCode::from(if is_usage { 2 } else { 1 })
+    })
+}
