@@ -1,0 +1,257 @@
+//! Owners of the driver's objects. Each keeps its context alive, and makes it current before any call.
+#![allow(unsafe_code)]
+
+use std::{ffi::CString, ptr::null_mut, sync::Arc};
+
+use antiphon_graph::Error;
+use cudarc::driver::{DriverError, result as cu, sys};
+
+use crate::{kernels::cube::grid, translate::Code};
+
+pub fn describe(error: DriverError) -> String {
+    error.error_string().map_or_else(|_| format!("{:?}", error.0), |text| text.to_string_lossy().into_owned())
+}
+
+fn failed(error: DriverError) -> Error {
+    Error::Device(match error.0 {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => crate::device::OUT_OF_MEMORY.into(),
+        _ => format!("CUDA failed: {}", describe(error)),
+    })
+}
+
+/// One of the driver's opaque pointers.
+struct Handle<T>(*mut T);
+
+// SAFETY: the driver's objects belong to a context, not to a thread.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: the driver locks its objects itself, except graphs, which are launched only through `&mut`.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// A card's primary context, and a stream of our own in it.
+pub struct Stream {
+    device: sys::CUdevice,
+    context: Handle<sys::CUctx_st>,
+    stream: Handle<sys::CUstream_st>,
+}
+
+impl Stream {
+    pub fn open(device: sys::CUdevice) -> Result<Arc<Self>, Error> {
+        // SAFETY: the driver gave out `device`.
+        let context = Handle(unsafe { cu::primary_ctx::retain(device) }.map_err(failed)?);
+        let mut opened = Self { device, context, stream: Handle(null_mut()) };
+        opened.stream = Handle(opened.enter(|_| cu::stream::create(cu::stream::StreamKind::NonBlocking))?);
+        Ok(Arc::new(opened))
+    }
+
+    fn enter<T>(&self, calls: impl FnOnce(sys::CUstream) -> Result<T, DriverError>) -> Result<T, Error> {
+        // SAFETY: the context is retained until `self` drops.
+        unsafe { cu::ctx::set_current(self.context.0) }.and_then(|()| calls(self.stream.0)).map_err(failed)
+    }
+
+    pub fn wait(&self) -> Result<(), Error> {
+        // SAFETY: the stream is live.
+        self.enter(|stream| unsafe { cu::stream::synchronize(stream) })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: everything that used the stream and the context held `self`, so it is gone.
+        let _ = self.enter(|stream| unsafe {
+            let _ = cu::stream::destroy(stream);
+            cu::primary_ctx::release(self.device)
+        });
+    }
+}
+
+/// Device memory.
+pub struct Buffer {
+    stream: Arc<Stream>,
+    address: u64,
+    words: usize,
+}
+
+impl Buffer {
+    pub fn new(stream: &Arc<Stream>, words: usize) -> Result<Self, Error> {
+        // SAFETY: the host never takes its contents for anything but words.
+        let address = stream.enter(|_| unsafe { cu::malloc_sync(4 * words) })?;
+        Ok(Self { stream: stream.clone(), address, words })
+    }
+
+    /// The address of `words` from `at`, which must be inside.
+    pub fn address(&self, at: usize, words: usize) -> u64 {
+        assert!(at + words <= self.words);
+        self.address + 4 * at as u64
+    }
+
+    pub fn write(&self, at: usize, words: &[u32]) -> Result<(), Error> {
+        // SAFETY: the range is inside, and the driver has staged pageable memory by the time that it returns.
+        self.stream.enter(|stream| unsafe { cu::memcpy_htod_async(self.address(at, words.len()), words, stream) })
+    }
+
+    pub fn read(&self, words: &mut [u32]) -> Result<(), Error> {
+        // SAFETY: the range is inside, and the copy ends before `words` is released.
+        self.stream.enter(|stream| unsafe { cu::memcpy_dtoh_async(words, self.address(0, words.len()), stream) })?;
+        self.stream.wait()
+    }
+
+    pub fn copy_from(&self, at: usize, other: &Self, other_at: usize, words: usize) -> Result<(), Error> {
+        let (to, from) = (self.address(at, words), other.address(other_at, words));
+        // SAFETY: both ranges are inside their buffers, which wait for the stream before they are freed.
+        self.stream.enter(|stream| unsafe { cu::memcpy_dtod_async(to, from, 4 * words, stream) })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let _ = self.stream.wait();
+        // SAFETY: it was allocated in `new`, and no work is left that could use it.
+        let _ = self.stream.enter(|_| unsafe { cu::free_sync(self.address) });
+    }
+}
+
+/// Host memory that kernels read and write directly.
+pub struct Mapped {
+    stream: Arc<Stream>,
+    host: Handle<u32>,
+    words: usize,
+    pub address: u64,
+}
+
+impl Mapped {
+    pub fn new(stream: &Arc<Stream>, words: usize) -> Result<Self, Error> {
+        // SAFETY: the allocation has `words` words, and is zeroed before anything reads it.
+        stream.enter(|_| unsafe {
+            let host = cu::malloc_host(4 * words, sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
+            let mut mapped = Self { stream: stream.clone(), host: Handle(host.cast()), words, address: 0 };
+            mapped.host.0.write_bytes(0, words);
+            sys::cuMemHostGetDevicePointer_v2(&mut mapped.address, host, 0).result()?;
+            Ok(mapped)
+        })
+    }
+
+    pub fn words(&mut self) -> &mut [u32] {
+        // SAFETY: the memory is initialised, and kernels use it only within `Graph::run`, which waits for them.
+        unsafe { std::slice::from_raw_parts_mut(self.host.0, self.words) }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated in `new`, and no kernel is running that could use it.
+        let _ = self.stream.enter(|_| unsafe { cu::free_host(self.host.0.cast()) });
+    }
+}
+
+/// A loaded kernel.
+pub struct Function {
+    stream: Arc<Stream>,
+    module: Handle<sys::CUmod_st>,
+    function: Handle<sys::CUfunc_st>,
+    units: u32,
+    shared_bytes: u32,
+    buffers: usize,
+}
+
+impl Function {
+    pub fn load(stream: &Arc<Stream>, cubin: &Code, name: &str, units: usize) -> Result<Self, Error> {
+        // SAFETY: the bytes are a whole cubin, from NVRTC or checked against their sum.
+        let module = Handle(stream.enter(|_| unsafe { cu::module::load_data(cubin.bytes.as_ptr().cast()) })?);
+        let (units, shared_bytes, buffers) = (units as u32, cubin.shared_bytes, cubin.writes.len());
+        let mut loaded =
+            Self { stream: stream.clone(), module, function: Handle(null_mut()), units, shared_bytes, buffers };
+        let name = CString::new(name).expect("a kernel's name has no NUL");
+        // SAFETY: the module is loaded.
+        loaded.function = Handle(stream.enter(|_| unsafe { cu::module::get_function(loaded.module.0, name) })?);
+        Ok(loaded)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: graphs are dropped before their functions.
+        let _ = self.stream.enter(|_| unsafe { cu::module::unload(self.module.0) });
+    }
+}
+
+/// One node of a graph.
+pub struct Node<'a> {
+    pub function: &'a Function,
+    pub cubes: usize,
+    pub addresses: Vec<u64>,
+    /// It may start before the previous node ends: programmatic dependent launch.
+    pub overlaps: bool,
+}
+
+impl Node<'_> {
+    /// # Safety
+    /// See [`Graph::capture`].
+    unsafe fn launch(&self, stream: sys::CUstream) -> Result<(), DriverError> {
+        assert_eq!(self.addresses.len(), self.function.buffers);
+        // CubeCL adds a last parameter with a length for each buffer, which our kernels never read.
+        let lengths = vec![0u64; self.addresses.len()];
+        let parameters = self.addresses.iter().map(std::ptr::from_ref).chain([lengths.as_ptr()]);
+        let mut parameters: Vec<_> = parameters.map(|parameter| parameter.cast_mut().cast()).collect();
+        // SAFETY: an attribute is plain data, for which zeros are valid.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let [width, height] = grid(self.cubes);
+        let launch = sys::CUlaunchConfig {
+            gridDimX: width,
+            gridDimY: height,
+            gridDimZ: 1,
+            blockDimX: self.function.units,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.function.shared_bytes,
+            hStream: stream,
+            attrs: &mut overlap,
+            numAttrs: self.overlaps.into(),
+        };
+        // SAFETY: there is one parameter for each of the kernel's, and the driver copies them before it returns.
+        unsafe { sys::cuLaunchKernelEx(&launch, self.function.function.0, parameters.as_mut_ptr(), null_mut()) }
+            .result()
+    }
+}
+
+/// A chain of kernels that launches as one.
+pub struct Graph {
+    stream: Arc<Stream>,
+    graph: Handle<sys::CUgraphExec_st>,
+}
+
+impl Graph {
+    /// # Safety
+    /// Each address must be that of all the memory that its kernel will use. That memory and the functions must
+    /// outlive the graph.
+    pub unsafe fn capture(stream: &Arc<Stream>, nodes: &[Node]) -> Result<Self, Error> {
+        // SAFETY: the caller vouches for the nodes. The capture always ends, and its result is destroyed after use.
+        let graph = stream.enter(|stream| unsafe {
+            cu::stream::begin_capture(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+            let launched = nodes.iter().try_for_each(|node| node.launch(stream));
+            let captured = cu::stream::end_capture(stream).map_err(|error| launched.err().unwrap_or(error))?;
+            let mut graph = null_mut();
+            let built = launched.and_then(|()| sys::cuGraphInstantiateWithFlags(&mut graph, captured, 0).result());
+            let _ = cu::graph::destroy(captured);
+            built.map(|()| graph)
+        })?;
+        Ok(Self { stream: stream.clone(), graph: Handle(graph) })
+    }
+
+    /// Runs it to its end.
+    pub fn run(&mut self) -> Result<(), Error> {
+        // SAFETY: by the contract of `capture`, all that it uses is live.
+        self.stream.enter(|stream| unsafe {
+            cu::graph::launch(self.graph.0, stream)?;
+            cu::stream::synchronize(stream)
+        })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: it was instantiated in `capture`.
+        let _ = self.stream.enter(|_| unsafe { cu::graph::exec_destroy(self.graph.0) });
+    }
+}

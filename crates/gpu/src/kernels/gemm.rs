@@ -1,0 +1,335 @@
+//! A product of many rows, built for throughput. A cube computes one tile of the output. It stages a few octets of
+//! its rows and columns in shared memory, and fetches the next ones into registers while it multiplies those.
+//!
+//! On tensor cores the staged values are bf16; otherwise they are f32. Either way a unit ends up with quads of
+//! neighbouring columns. The source must have no norm.
+
+use antiphon_graph::Precision;
+use cubecl::prelude::*;
+
+use super::{
+    Hardware, Inputs, Outputs, Packed, Quad, Words,
+    cube::{await_inputs, cube_index, unit_index},
+    math::{four, splat},
+    packed,
+    product::{Product, activated, bias_of, residual_index},
+    source::{Row, load_quad, locate},
+    table::row_count,
+    tensor,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub rows: usize,
+    pub columns: usize,
+    /// Octets of depth staged at once: a power of two, at least two.
+    pub octets: usize,
+    pub units: usize,
+    pub tensor_cores: bool,
+}
+
+impl Tile {
+    /// Sixteen-byte slots between staged rows. An odd number spreads them over the banks.
+    fn pitch(self) -> usize {
+        if self.tensor_cores { self.octets + 1 } else { 2 * self.octets + 1 }
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        (self.rows + self.columns) * self.pitch() * 16
+    }
+
+    /// Rows or columns that the cube fetches with one octet for each unit.
+    fn sweep(self) -> usize {
+        self.units / self.octets
+    }
+
+    /// Quads of columns in a unit's sums. Planes that use tensor cores stand two abreast.
+    fn own_quads(self) -> usize {
+        if self.tensor_cores { self.columns / 32 } else { 1 }
+    }
+
+    /// Rows in a unit's sums.
+    fn own_rows(self) -> usize {
+        self.rows * self.columns / (self.units * 4 * self.own_quads())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Gemm {
+    pub product: Product,
+    pub tile: Tile,
+}
+
+impl Gemm {
+    pub fn cubes_across(self) -> usize {
+        self.product.columns.div_ceil(self.tile.columns)
+    }
+}
+
+/// The row of the tile that is this unit's row `own`.
+#[cube]
+fn own_row(#[comptime] own: usize, #[comptime] tile: Tile) -> usize {
+    let unit = unit_index();
+    if tile.tensor_cores {
+        unit / 64 * (tile.own_rows() * 8) + unit % 32 / 4 + own * 8
+    } else {
+        unit / (tile.columns / 4) + own * (tile.rows / tile.own_rows())
+    }
+}
+
+/// The column of the tile at which this unit's quad `own` starts.
+#[cube]
+fn own_column(#[comptime] own: usize, #[comptime] tile: Tile) -> usize {
+    let unit = unit_index();
+    if tile.tensor_cores {
+        unit / 32 % 2 * (tile.columns / 2) + unit % 4 * 4 + own * 16
+    } else {
+        unit % (tile.columns / 4) * 4
+    }
+}
+
+/// Where a column is staged, so that units read neighbouring rows of shared memory and still own whole quads.
+#[cube]
+fn staged_column(column: usize, #[comptime] tile: Tile) -> usize {
+    if tile.tensor_cores {
+        column / 16 * 16 + column / 2 % 2 * 8 + column % 16 / 4 * 2 + column % 2
+    } else {
+        column % 4 * (tile.columns / 4) + column / 4
+    }
+}
+
+#[cube]
+fn stage(
+    staged: &mut [Words],
+    row: usize,
+    low: Quad,
+    high: Quad,
+    #[comptime] tile: Tile,
+    #[comptime] hardware: Hardware,
+) {
+    let octet = unit_index() % tile.octets;
+    if tile.tensor_cores {
+        staged[row * tile.pitch() + octet] = packed::narrow(low, high, hardware);
+    } else {
+        staged[row * tile.pitch() + octet * 2] = Words::reinterpret(low);
+        staged[row * tile.pitch() + octet * 2 + 1] = Words::reinterpret(high);
+    }
+}
+
+/// Beyond the matrix it repeats the last column and octet, whose products are dropped or have a zero factor.
+#[cube]
+fn fetch_columns(
+    weights: &[Packed],
+    scales: &[u32],
+    first: usize,
+    octet: usize,
+    held: &mut Array<Words>,
+    #[comptime] spec: Gemm,
+) {
+    let octets = spec.product.octets();
+    #[unroll]
+    for pass in 0..spec.tile.columns.div_ceil(spec.tile.sweep()) {
+        let column = min(first + pass * spec.tile.sweep(), spec.product.columns - 1);
+        packed::fetch_scaled(
+            weights,
+            scales,
+            column * octets + min(octet, octets - 1),
+            held,
+            pass,
+            spec.product.format,
+        );
+    }
+}
+
+#[cube]
+fn fetch_rows(x: &[Inputs], rows: &Sequence<Row>, octet: usize, held: &mut Array<Quad>, #[comptime] spec: Gemm) {
+    #[unroll]
+    for quad in 0..spec.tile.rows / spec.tile.sweep() * 2 {
+        let row = rows.index(quad / 2);
+        held[quad] = load_quad(x, row, octet * 8 + quad % 2 * 4, spec.product.source);
+    }
+}
+
+#[cube]
+fn multiply_plain(left: &[Words], right: &[Words], sums: &mut Array<Quad>, #[comptime] tile: Tile) {
+    let column = unit_index() % (tile.columns / 4) * tile.pitch();
+    let apart = tile.columns / 4 * tile.pitch();
+    for quad in 0..tile.octets * 2 {
+        let a = Quad::reinterpret(right[column + quad]);
+        let b = Quad::reinterpret(right[column + quad + apart]);
+        let c = Quad::reinterpret(right[column + quad + apart * 2]);
+        let d = Quad::reinterpret(right[column + quad + apart * 3]);
+        let mut by_depth = Array::<Quad>::new(4usize);
+        #[unroll]
+        for at in 0..4usize {
+            by_depth[at] = four::<f32>(a.extract(at), b.extract(at), c.extract(at), d.extract(at));
+        }
+        #[unroll]
+        for own in 0..tile.own_rows() {
+            let row = Quad::reinterpret(left[own_row(own, tile) * tile.pitch() + quad]);
+            let mut sum = sums[own];
+            #[unroll]
+            for at in 0..4usize {
+                sum = fma(splat(row.extract(at)), by_depth[at], sum);
+            }
+            sums[own] = sum;
+        }
+    }
+}
+
+/// Sums stay in the instruction's own order until [`own_sums`].
+#[cube]
+fn multiply_tensor(left: &[Words], right: &[Words], sums: &mut Array<Quad>, #[comptime] tile: Tile) {
+    let pitch = tile.pitch();
+    let quads = tile.own_quads();
+    let lane = unit_index() % 32;
+    let first_row = unit_index() / 64 * (tile.own_rows() * 8);
+    let first_column = unit_index() / 32 % 2 * (tile.columns / 2);
+    for step in 0..tile.octets / 2 {
+        let mut columns = Array::<Words>::new(quads);
+        #[unroll]
+        for quad in 0..quads {
+            columns[quad] = tensor::load_right(right, (first_column + quad * 16) * pitch + step * 2, lane, pitch);
+        }
+        #[unroll]
+        for pair in 0..tile.own_rows() / 2 {
+            let rows = tensor::load_left(left, (first_row + pair * 16) * pitch + step * 2, lane, pitch);
+            #[unroll]
+            for block in 0..quads * 2 {
+                let at = pair * quads * 2 + block;
+                sums[at] = tensor::multiply(rows, columns[block / 2], block % 2, sums[at]);
+            }
+        }
+    }
+}
+
+#[cube]
+fn own_sums(sums: &Array<Quad>, #[comptime] row: usize, #[comptime] quad: usize, #[comptime] tile: Tile) -> Quad {
+    if tile.tensor_cores {
+        let first = sums[(row / 2 * tile.own_quads() + quad) * 2];
+        let second = sums[(row / 2 * tile.own_quads() + quad) * 2 + 1];
+        let at = row % 2 * 2;
+        four::<f32>(first.extract(at), first.extract(at + 1), second.extract(at), second.extract(at + 1))
+    } else {
+        sums[row]
+    }
+}
+
+/// Writes the outputs of the four biased `sums` from `column`.
+#[cube]
+fn finish(sums: Quad, row: usize, column: usize, residual: &[Outputs], out: &mut [Outputs], #[comptime] spec: Product) {
+    let group = spec.group();
+    let vector = spec.vector();
+    #[unroll]
+    for part in 0..4 / group / vector {
+        let channel = column / group + part * vector;
+        if channel < spec.width() {
+            let mut values = Outputs::new(0.0f32);
+            #[unroll]
+            for within in 0..vector {
+                let at = (part * vector + within) * group;
+                values.insert(within, activated(sums.extract(at), sums.extract(at + group - 1), spec));
+            }
+            if spec.residual.is_some() {
+                values += residual[residual_index(row, channel, spec) / vector];
+            }
+            out[(row * spec.width() + channel) / vector] = values;
+        }
+    }
+}
+
+#[cube]
+pub fn gemm(
+    spans: &[Words],
+    parent: &[Words],
+    x: &[Inputs],
+    weights: &[Packed],
+    scales: &[u32],
+    bias: &[f32],
+    residual: &[Outputs],
+    out: &mut [Outputs],
+    #[comptime] spec: Gemm,
+    #[comptime] hardware: Hardware,
+) {
+    let tile = spec.tile;
+    let product = spec.product;
+    let row_passes = tile.rows / tile.sweep();
+    let column_passes = tile.columns.div_ceil(tile.sweep());
+    let top = cube_index() / spec.cubes_across() * tile.rows;
+    let leftmost = cube_index() % spec.cubes_across() * tile.columns;
+    let count = row_count(spans);
+    if top >= count {
+        terminate!();
+    }
+
+    // This unit stages one octet of every `sweep`th row and column.
+    let line = unit_index() / tile.octets;
+    let octet = unit_index() % tile.octets;
+    let mut held_columns = packed::registers(column_passes);
+    fetch_columns(weights, scales, leftmost + line, octet, &mut held_columns, spec);
+    let mut rows = Sequence::<Row>::new();
+    #[unroll]
+    for pass in 0..row_passes {
+        rows.push(locate(spans, parent, min(top + line + pass * tile.sweep(), count - 1), product.source));
+    }
+    await_inputs(hardware);
+    let mut held_rows = Array::<Quad>::new(row_passes * 2);
+    fetch_rows(x, &rows, octet, &mut held_rows, spec);
+
+    let mut left = Shared::<[Words]>::new_slice(tile.rows * tile.pitch());
+    let mut right = Shared::<[Words]>::new_slice(tile.columns * tile.pitch());
+    let mut sums = Array::<Quad>::new(tile.own_rows() * tile.own_quads());
+    #[unroll]
+    for at in 0..tile.own_rows() * tile.own_quads() {
+        sums[at] = splat(0.0f32);
+    }
+    let steps = product.octets().div_ceil(tile.octets);
+    for step in 0..steps {
+        #[unroll]
+        for pass in 0..row_passes {
+            stage(&mut left, line + pass * tile.sweep(), held_rows[pass * 2], held_rows[pass * 2 + 1], tile, hardware);
+        }
+        #[unroll]
+        for pass in 0..column_passes {
+            let column = line + pass * tile.sweep();
+            if column < tile.columns {
+                if comptime![tile.tensor_cores && product.format == Precision::Bf16] {
+                    right[staged_column(column, tile) * tile.pitch() + octet] = held_columns[pass * 2];
+                } else {
+                    let low = packed::widen(&held_columns, pass, 0usize, product.format);
+                    let high = packed::widen(&held_columns, pass, 1usize, product.format);
+                    stage(&mut right, staged_column(column, tile), low, high, tile, hardware);
+                }
+            }
+        }
+        sync_cube();
+        if step + 1 < steps {
+            let next = (step + 1) * tile.octets + octet;
+            fetch_columns(weights, scales, leftmost + line, next, &mut held_columns, spec);
+            fetch_rows(x, &rows, next, &mut held_rows, spec);
+        }
+        if tile.tensor_cores {
+            multiply_tensor(&left, &right, &mut sums, tile);
+        } else {
+            multiply_plain(&left, &right, &mut sums, tile);
+        }
+        sync_cube();
+    }
+
+    #[unroll]
+    for quad in 0..tile.own_quads() {
+        let column = leftmost + own_column(quad, tile);
+        let mut terms = splat(0.0f32);
+        #[unroll]
+        for within in 0..4usize {
+            terms.insert(within, bias_of(bias, column + within, product));
+        }
+        #[unroll]
+        for own in 0..tile.own_rows() {
+            let row = top + own_row(own, tile);
+            if row < count {
+                finish(own_sums(&sums, own, quad, tile) + terms, row, column, residual, out, product);
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The kernels. Each is a `#[cube]` function and a plain-data specification that fixes its shapes and formats at
+//! compile time. What changes from call to call comes from the call's [`table`].
+//!
+//! In CubeCL's words, a *unit* is a thread, a *plane* a warp or subgroup, and a *cube* a block or workgroup. Here a
+//! *quad* is four neighbouring channels, an *octet* eight, and a *team* some neighbouring units of one plane.
+//!
+//! No kernel checks an index against its buffer. Each reads only what its specification and the table describe.
+#![allow(
+    clippy::collapsible_if,
+    clippy::manual_div_ceil,
+    clippy::manual_is_multiple_of,
+    clippy::needless_range_loop,
+    clippy::too_many_arguments,
+    reason = "`#[cube]` code is a subset of Rust, with one argument per buffer"
+)]
+
+pub mod attend;
+pub mod choose;
+pub mod cube;
+pub mod flash;
+pub mod gemm;
+pub mod gemv;
+pub mod group_norm;
+pub mod heads;
+mod math;
+pub mod packed;
+pub mod product;
+pub mod rows;
+pub mod source;
+pub mod table;
+mod tensor;
+
+use antiphon_graph::Precision;
+use cubecl::prelude::*;
+
+define_size!(pub InputWidth);
+define_size!(pub OutputWidth);
+define_size!(pub PackedWidth);
+
+type Quad = Vector<f32, Const<4>>;
+type Words = Vector<u32, Const<4>>;
+/// As many activations as the alignment of a kernel's input lets it load at once.
+type Inputs = Vector<f32, InputWidth>;
+/// As many as it can store at once.
+type Outputs = Vector<f32, OutputWidth>;
+/// One load of [`packed`] values.
+type Packed = Vector<u32, PackedWidth>;
+
+/// What kernels and their launch sizes may assume of a device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Hardware {
+    /// A power of two up to 32: this many neighbouring units always share a plane. One means no plane operations.
+    pub plane: usize,
+    /// The most units in a cube: a power of two, at least 256.
+    pub units: usize,
+    /// Shared memory in a cube: at least 16 KB.
+    pub shared_bytes: usize,
+    /// How many cubes it takes to occupy the device.
+    pub cores: usize,
+    /// It has NVIDIA's bf16 matrix instructions.
+    pub tensor_cores: bool,
+    /// A kernel can start before the previous one ends. See [`cube::await_inputs`].
+    pub overlap: bool,
+}
+
+/// An `f32` that a specification can hash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Real(u32);
+
+impl Real {
+    pub fn new(value: f32) -> Self {
+        Self(value.to_bits())
+    }
+
+    fn get(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+}
+
+/// Row r of a value starts at `r * stride + offset` in its buffer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Strided {
+    pub stride: usize,
+    pub offset: usize,
+}
+
+/// One specialised kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    Copy,
+    Lookup(rows::Lookup),
+    Map(rows::Map),
+    Prepare(source::Source),
+    Moments(group_norm::GroupNorm),
+    GroupNorm(group_norm::GroupNorm),
+    Gemv(gemv::Gemv),
+    Gemm(gemm::Gemm),
+    Store(heads::Store),
+    Weights(heads::Weights),
+    Attend(attend::Attend),
+    Flash(heads::Attention),
+    Choose(choose::Choose),
+}
+
+impl Kernel {
+    /// The name of its entry point.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Lookup(_) => "lookup",
+            Self::Map(_) => "map",
+            Self::Prepare(_) => "prepare",
+            Self::Moments(_) => "moments",
+            Self::GroupNorm(_) => "group_norm",
+            Self::Gemv(_) => "gemv",
+            Self::Gemm(_) => "gemm",
+            Self::Store(_) => "store",
+            Self::Weights(_) => "weights",
+            Self::Attend(_) => "attend",
+            Self::Flash(_) => "flash",
+            Self::Choose(_) => "choose",
+        }
+    }
+
+    /// Units in each cube.
+    pub fn units(self) -> usize {
+        match self {
+            Self::Gemm(spec) => spec.tile.units,
+            Self::Attend(spec) => spec.units(),
+            Self::Choose(spec) => spec.units,
+            _ => cube::UNITS,
+        }
+    }
+
+    /// The kernel in CubeCL's intermediate form.
+    pub fn define(self, hardware: Hardware) -> KernelDefinition {
+        let cube = CubeDim::new_1d(self.units() as u32);
+        let settings = KernelSettings::new(cube.into(), ExecutionMode::Unchecked, AddressType::U32);
+        let mut builder = KernelBuilder::new(settings.kernel_name(self.name()));
+        let (input, output, format) = match self {
+            Self::Lookup(spec) => (1, 1, spec.format),
+            Self::Prepare(source) => (source.vector(), source.vector(), Precision::F32),
+            Self::Moments(spec) | Self::GroupNorm(spec) => (spec.vector(), spec.vector(), Precision::F32),
+            Self::Gemv(spec) => (spec.product.source.vector(), 1, spec.product.format),
+            Self::Gemm(spec) => (spec.product.source.vector(), spec.product.vector(), spec.product.format),
+            _ => (1, 1, Precision::F32),
+        };
+        builder.scope.register_size::<InputWidth>(input);
+        builder.scope.register_size::<OutputWidth>(output);
+        builder.scope.register_size::<PackedWidth>(packed::octet_words(format).min(4));
+
+        macro_rules! expand {
+            ($kernel:path; $($buffer:ident),*; $($constant:expr),*) => {{
+                $(let mut $buffer = buffer(&mut builder);)*
+                $kernel(&builder.scope, $(&mut $buffer,)* $($constant),*)
+            }};
+        }
+        match self {
+            Self::Copy => expand!(rows::copy::expand; from, to;),
+            Self::Lookup(spec) => expand!(rows::lookup::expand; spans, tokens, entries, out; spec, hardware),
+            Self::Map(spec) => expand!(rows::map::expand; spans, first, second, out; spec, hardware),
+            Self::Prepare(spec) => expand!(rows::prepare::expand; spans, parent, x, gain, shift, out; spec, hardware),
+            Self::Moments(spec) => expand!(group_norm::moments::expand; spans, x, out; spec, hardware),
+            Self::GroupNorm(spec) => {
+                expand!(group_norm::normalise::expand; spans, x, moments, gain, shift, out; spec, hardware);
+            }
+            Self::Gemv(spec) => expand!(
+                gemv::gemv::expand; spans, parent, x, gain, shift, weights, scales, bias, residual, out; spec, hardware
+            ),
+            Self::Gemm(spec) => {
+                expand!(gemm::gemm::expand; spans, parent, x, weights, scales, bias, residual, out; spec, hardware);
+            }
+            Self::Store(spec) => expand!(heads::store::expand; spans, places, turns, k, v, cache; spec, hardware),
+            Self::Weights(spec) => expand!(heads::weights::expand; spans, places, head, q, cache, out; spec, hardware),
+            Self::Attend(spec) => {
+                expand!(attend::attend::expand; spans, places, turns, q, k, v, cache, out; spec, hardware);
+            }
+            Self::Flash(spec) => expand!(flash::flash::expand; spans, places, turns, q, cache, out; spec, hardware),
+            Self::Choose(spec) => expand!(choose::choose::expand; bans, allowed, logits, choices; spec, hardware),
+        }
+        builder.build()
+    }
+}
+
+/// Declares a kernel's next buffer.
+fn buffer<T: CubePrimitive>(builder: &mut KernelBuilder) -> NativeExpand<[T]> {
+    <[T] as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
+}
