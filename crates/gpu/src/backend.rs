@@ -119,13 +119,13 @@ impl<D: Device> Loaded<D> {
 
     /// The index of the launches for `batch`.
     fn prepare(&mut self, batch: &Batch) -> usize {
-        if let Some(at) = self.shapes.iter().rposition(|prepared| prepared.shape.covers(batch)) {
+        if let Some(at) = self.shapes.iter().rposition(|prepared| prepared.shape.covers(batch, &self.model)) {
             self.shapes[at..].rotate_left(1);
         } else {
             if self.shapes.len() == KEPT_SHAPES {
                 self.shapes.remove(0);
             }
-            let shape = Shape::of(batch, self.model.spaces);
+            let shape = Shape::of(batch, &self.model);
             let lowered = self.model.lower(&shape, self.device.hardware(), D::TABLE_ALIGNMENT);
             self.shapes.push(Prepared { shape, lowered, recording: None });
         }
@@ -143,12 +143,12 @@ impl<D: Device> Loaded<D> {
 
     fn grow_caches(&mut self, current: usize, batch: &Batch) -> Result<(), Error> {
         let slots = batch.slots().max().map_or(0, |slot| slot + 1);
-        let rows = |id| batch.slots().map(|slot| batch.layout.cached(id, slot)).max().unwrap_or(0);
         let caches = self.shapes[current].lowered.table.caches();
-        let too_small: Vec<_> = caches.filter(|&id| !self.memory.caches[id.0].holds(slots, rows(id))).collect();
+        let too_small: Vec<_> =
+            caches.filter(|&id| !self.memory.caches[id.0].holds(slots, batch.longest(id))).collect();
         too_small.into_iter().try_for_each(|id| {
             self.forget_recordings_of(&Resource::Cache(id));
-            self.memory.caches[id.0].grow(&self.device, slots, rows(id))
+            self.memory.caches[id.0].grow(&self.device, slots, batch.longest(id))
         })
     }
 

@@ -56,7 +56,8 @@ pub trait Device: Sized + Send + Sync + 'static {
     /// The caller drops a recording before any buffer or kernel that it uses.
     fn record(&self, dispatches: &[Dispatch<Self>], table: usize, choices: usize) -> Result<Self::Recording, Error>;
 
-    /// Runs a recording to its end. `table` and `choices` are at most as long as it was recorded for.
+    /// Runs a recording, and waits for it unless `choices` is empty. `table` and `choices` are at most as long as
+    /// it was recorded for.
     fn replay(&self, recording: &mut Self::Recording, table: &[u32], choices: &mut [u32]) -> Result<(), Error>;
 }
 

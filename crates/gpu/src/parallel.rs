@@ -1,12 +1,17 @@
-//! Spreads load-time work over the cores.
+//! Spreads host work over the cores.
 
 use std::{
     num::NonZero,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
 };
 
 use antiphon_graph::Error;
+
+const COPYING_THREADS: usize = 4;
 
 /// `work` of every item, in order, or the first error that a thread met.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R, Error> + Sync) -> Result<Vec<R>, Error> {
@@ -34,4 +39,17 @@ pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R, Error> 
     })?;
     results.sort_by_key(|&(at, _)| at);
     Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
+/// Copies megabytes faster than one core's share of the memory bandwidth allows.
+pub fn copy(from: &[u32], to: &mut [u32]) {
+    let part = from.len().div_ceil(COPYING_THREADS).max(1);
+    let parts = Mutex::new(from.chunks(part).zip(to.chunks_mut(part)));
+    let next = || parts.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let drain = || std::iter::from_fn(next).for_each(|(from, to)| to.copy_from_slice(from));
+    thread::scope(|scope| {
+        // This thread does the part of any that cannot start.
+        (1..COPYING_THREADS).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, drain)));
+        drain();
+    });
 }

@@ -27,6 +27,11 @@ impl Batch<'_> {
         spans.first().zip(spans.last()).map_or(0..0, |(first, last)| first.start..last.rows().end)
     }
 
+    /// The most rows that one of its slots holds in `cache`, after the call.
+    pub fn longest(&self, cache: CacheId) -> usize {
+        self.slots().map(|slot| self.layout.cached(cache, slot)).max().unwrap_or(0)
+    }
+
     pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.call.segments[self.segments.clone()].iter().map(|segment| segment.slot)
     }

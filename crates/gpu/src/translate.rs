@@ -27,9 +27,11 @@ pub fn cuda(kernel: Kernel, hardware: Hardware) -> Result<Code, Error> {
     options.supports_features.grid_constants = true;
     let compiled = CppCompiler::<Cuda>::default().compile(kernel.define(hardware), &options);
     let compiled = compiled.map_err(|error| refused(kernel, &error))?;
+    // With `__restrict__`, the assembler may move a load across the wait for the previous kernel. And our kernels
+    // shuffle with whole warps, which only a full mask makes wait for each other after a branch.
+    let source = compiled.source.replace("__restrict__", "").replace("__activemask()", "0xffffffffu");
     Ok(Code {
-        // With `__restrict__`, the assembler may move a load across the wait for the previous kernel.
-        bytes: compiled.source.replace("__restrict__", "").into_bytes(),
+        bytes: source.into_bytes(),
         shared_bytes: compiled.shared_memory_size as u32,
         writes: compiled.io.iter().map(|io| io.is_writable()).collect(),
     })

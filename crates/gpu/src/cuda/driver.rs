@@ -130,16 +130,63 @@ impl Mapped {
         })
     }
 
-    pub fn words(&mut self) -> &mut [u32] {
-        // SAFETY: the memory is initialised, and kernels use it only within `Graph::run`, which waits for them.
+    /// # Safety
+    /// The device must not be using it.
+    pub unsafe fn words(&mut self) -> &mut [u32] {
+        // SAFETY: the memory is initialised, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.host.0, self.words) }
     }
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: it was allocated in `new`, and no kernel is running that could use it.
+        // SAFETY: it was allocated in `new`, and its owner has waited for the work that used it.
         let _ = self.stream.enter(|_| unsafe { cu::free_host(self.host.0.cast()) });
+    }
+}
+
+/// Page-locked memory through which large inputs reach the device without waiting for its earlier work.
+pub struct Staging {
+    memory: Mapped,
+    /// Follows the last copy out of `memory`.
+    copied: Handle<sys::CUevent_st>,
+}
+
+impl Staging {
+    pub fn new(stream: &Arc<Stream>, words: usize) -> Result<Self, Error> {
+        let memory = Mapped::new(stream, words)?;
+        let copied = Handle(stream.enter(|_| cu::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING))?);
+        Ok(Self { memory, copied })
+    }
+
+    pub fn words(&self) -> usize {
+        self.memory.words
+    }
+
+    /// Has `fill` write `words`, and sends them to `buffer` from `at`.
+    pub fn send(
+        &mut self,
+        buffer: &Buffer,
+        at: usize,
+        words: usize,
+        fill: impl FnOnce(&mut [u32]),
+    ) -> Result<(), Error> {
+        // SAFETY: the event is live. Once it has passed nothing reads the memory, until the copy that it follows next.
+        buffer.stream.enter(|stream| unsafe {
+            cu::event::synchronize(self.copied.0)?;
+            let staged = &mut self.memory.words()[..words];
+            fill(staged);
+            cu::memcpy_htod_async(buffer.address(at, words), staged, stream)?;
+            cu::event::record(self.copied.0, stream)
+        })
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let _ = self.memory.stream.wait();
+        // SAFETY: it was created in `new`.
+        let _ = self.memory.stream.enter(|_| unsafe { cu::event::destroy(self.copied.0) });
     }
 }
 
@@ -239,18 +286,15 @@ impl Graph {
         Ok(Self { stream: stream.clone(), graph: Handle(graph) })
     }
 
-    /// Runs it to its end.
-    pub fn run(&mut self) -> Result<(), Error> {
-        // SAFETY: by the contract of `capture`, all that it uses is live.
-        self.stream.enter(|stream| unsafe {
-            cu::graph::launch(self.graph.0, stream)?;
-            cu::stream::synchronize(stream)
-        })
+    pub fn launch(&mut self) -> Result<(), Error> {
+        // SAFETY: by the contract of `capture`, all that it uses outlives it, and it waits before it drops.
+        self.stream.enter(|stream| unsafe { cu::graph::launch(self.graph.0, stream) })
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
+        let _ = self.stream.wait();
         // SAFETY: it was instantiated in `capture`.
         let _ = self.stream.enter(|_| unsafe { cu::graph::exec_destroy(self.graph.0) });
     }

@@ -5,7 +5,11 @@
 mod driver;
 mod nvrtc;
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{
+    cmp::Reverse,
+    ops::RangeInclusive,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use antiphon_graph::Error;
 use cudarc::driver::{
@@ -13,18 +17,22 @@ use cudarc::driver::{
     sys::{self, CUdevice_attribute::*},
 };
 
-use self::driver::{Buffer, Function, Graph, Mapped, Node, Stream, describe};
+use self::driver::{Buffer, Function, Graph, Mapped, Node, Staging, Stream, describe};
 pub use self::nvrtc::Nvrtc;
 use crate::{
     Api, Gpu, Handle,
     device::{Binding, Device, Dispatch},
-    kernels::{Hardware, Kernel, rows::COPY_WORDS},
+    kernels::{Hardware, Kernel, cube::grid, rows::COPY_WORDS},
+    parallel,
 };
 
 /// Driver versions, as 1000 x major + 10 x minor.
 const OLDEST_DRIVER: i32 = 12_000;
 /// Graphs keep programmatic dependent launches from this version on.
 const OVERLAP_DRIVER: i32 = 12_030;
+
+/// The sizes of write that go through our own staging memory: 4 to 32 MiB.
+const STAGED_WORDS: RangeInclusive<usize> = 1 << 20..=1 << 23;
 
 #[derive(Debug, Clone)]
 pub struct Card {
@@ -90,6 +98,7 @@ pub struct Cuda {
     stream: Arc<Stream>,
     /// Brings the table to device memory, sooner than a copy engine would.
     copy: Function,
+    staging: Mutex<Option<Staging>>,
 }
 
 pub struct Recording {
@@ -97,6 +106,8 @@ pub struct Recording {
     /// The table, then the choices.
     host: Mapped,
     choices_at: usize,
+    /// Its last launch may not have ended.
+    running: bool,
     _table: Buffer,
 }
 
@@ -110,7 +121,27 @@ impl Card {
 impl Cuda {
     pub fn open(card: &Card) -> Result<Self, Error> {
         let stream = Stream::open(card.device)?;
-        Ok(Self { card: card.clone(), copy: card.compile(&stream, Kernel::Copy)?, stream })
+        Ok(Self { card: card.clone(), copy: card.compile(&stream, Kernel::Copy)?, staging: Mutex::default(), stream })
+    }
+
+    /// The driver would stage it too, but on one thread and only after all earlier work.
+    fn write_staged(&self, buffer: &Buffer, at: usize, words: &[u32]) -> Result<(), Error> {
+        let mut kept = self.staging.lock().unwrap_or_else(PoisonError::into_inner);
+        let staging = match kept.take().filter(|staging| staging.words() >= words.len()) {
+            Some(staging) => staging,
+            None => Staging::new(&self.stream, words.len().next_power_of_two())?,
+        };
+        kept.insert(staging).send(buffer, at, words.len(), |staged| parallel::copy(words, staged))
+    }
+
+    /// A recording's host memory, once the device is done with it.
+    fn settle<'a>(&self, recording: &'a mut Recording) -> Result<&'a mut [u32], Error> {
+        if recording.running {
+            self.stream.wait()?;
+            recording.running = false;
+        }
+        // SAFETY: only the recording's own graph uses it, and that has ended.
+        Ok(unsafe { recording.host.words() })
     }
 }
 
@@ -135,7 +166,13 @@ impl Device for Cuda {
     }
 
     fn write(&self, buffer: &Buffer, at: usize, words: &[u32]) -> Result<(), Error> {
-        if words.is_empty() { Ok(()) } else { buffer.write(at, words) }
+        (at..).step_by(*STAGED_WORDS.end()).zip(words.chunks(*STAGED_WORDS.end())).try_for_each(|(at, words)| {
+            if STAGED_WORDS.contains(&words.len()) {
+                self.write_staged(buffer, at, words)
+            } else {
+                buffer.write(at, words)
+            }
+        })
     }
 
     fn read(&self, buffer: &Buffer, words: &mut [u32]) -> Result<(), Error> {
@@ -151,7 +188,9 @@ impl Device for Cuda {
     }
 
     fn record(&self, dispatches: &[Dispatch<Self>], table: usize, choices: usize) -> Result<Recording, Error> {
-        let choices_at = table.max(1).next_multiple_of(COPY_WORDS);
+        // The copy fills its whole grid.
+        let [width, height] = grid(table.max(1).div_ceil(COPY_WORDS));
+        let choices_at = (width * height) as usize * COPY_WORDS;
         let (host, table) = (Mapped::new(&self.stream, choices_at + choices)?, self.buffer(choices_at)?);
         let address = |binding: &Binding<&Buffer>| match *binding {
             Binding::Buffer(buffer) => buffer.address(0, 0),
@@ -171,13 +210,17 @@ impl Device for Cuda {
         // SAFETY: lowering sizes every buffer for its kernels, and the session checks each call against the model.
         // The recording owns the table and the host memory, and is dropped before the other buffers and functions.
         let graph = unsafe { Graph::capture(&self.stream, &nodes) }?;
-        Ok(Recording { graph, host, choices_at, _table: table })
+        Ok(Recording { graph, host, choices_at, running: false, _table: table })
     }
 
     fn replay(&self, recording: &mut Recording, table: &[u32], choices: &mut [u32]) -> Result<(), Error> {
-        recording.host.words()[..table.len()].copy_from_slice(table);
-        recording.graph.run()?;
-        choices.copy_from_slice(&recording.host.words()[recording.choices_at..][..choices.len()]);
+        self.settle(recording)?[..table.len()].copy_from_slice(table);
+        recording.running = true;
+        recording.graph.launch()?;
+        if !choices.is_empty() {
+            let at = recording.choices_at;
+            choices.copy_from_slice(&self.settle(recording)?[at..at + choices.len()]);
+        }
         Ok(())
     }
 }

@@ -3,15 +3,16 @@
 //! A team shares the channels of one query, and runs an online softmax over every `splits`th key. The teams of a
 //! query merge at the end. One query and many splits suit decoding; many queries and few splits suit an encoder.
 
+use antiphon_graph::Heads;
 use cubecl::prelude::*;
 
 use super::{
     Hardware, Packed, Quad, Words,
-    cube::{Fold, await_inputs, cube_fold, cube_index, team_fold, unit_index},
+    cube::{Fold, UNITS, await_inputs, cube_fold, cube_index, team_fold, unit_index},
     heads::{Attention, Operand, end_key, first_key, head_channel, key_index, level},
     math::{LOWEST, MASKED, four, splat, total},
     packed,
-    table::{span_of, tile_at},
+    table::{row_count, span_of, tile_at},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,6 +28,9 @@ pub struct Attend {
     pub splits: usize,
     /// Keys that a team holds at once.
     pub batch: usize,
+    /// Cubes that share out the keys of one query and head. If there are several, each writes its own result and
+    /// then the logarithm of its weight, for [`merge`], and nothing is fresh.
+    pub parts: usize,
 }
 
 impl Attend {
@@ -97,8 +101,9 @@ pub fn attend(
     // Units this far apart have the same channels of the same query.
     let stride = spec.lanes * spec.queries;
 
-    let head = cube_index() % layout.heads.query;
-    let tile = tile_at(spans, cube_index() / layout.heads.query, spec.queries);
+    let part = cube_index() % spec.parts;
+    let head = cube_index() / spec.parts % layout.heads.query;
+    let tile = tile_at(spans, cube_index() / (spec.parts * layout.heads.query), spec.queries);
     if tile.len == 0 {
         terminate!();
     }
@@ -109,12 +114,17 @@ pub fn attend(
     let origin = key_index(place.start, head, layout);
     let level = level(tile, attention.appends);
     let cached = if spec.fresh.is_some() { level } else { place.len };
-    let from = first_key(level, attention.reach);
-    let to = end_key(level + tile.len - 1, cached, attention.reach);
+    let mut from = first_key(level, attention.reach);
+    let mut to = end_key(level + tile.len - 1, cached, attention.reach);
+    if comptime![spec.parts > 1] {
+        let share = (to - from + (spec.parts - 1)) / spec.parts;
+        from += part * share;
+        to = min(from + share, to);
+    }
     let last = max(to, 1usize) - 1;
     let own_level = level + min(query, tile.len - 1);
     let own_from = first_key(own_level, attention.reach);
-    let own_to = end_key(own_level, cached, attention.reach);
+    let own_to = end_key(own_level, to, attention.reach);
 
     let mut held = packed::registers(spec.batch * quads);
     if comptime![!spec.settled] {
@@ -222,8 +232,18 @@ pub fn attend(
         }
     }
 
-    let fade = (top - cube_fold(top, stride, units, Fold::Max, hardware)).exp();
-    let share = fade / cube_fold(weight * fade, stride, units, Fold::Sum, hardware);
+    let highest = cube_fold(top, stride, units, Fold::Max, hardware);
+    let fade = (top - highest).exp();
+    // The highest key weighs one, so only a part with no keys has less.
+    let whole = max(cube_fold(weight * fade, stride, units, Fold::Sum, hardware), 0.5f32);
+    let share = fade / whole;
+    let pitch = layout.heads.dim + (spec.parts > 1) as usize;
+    let first = (((tile.span.start + tile.first) * layout.heads.query + head) * spec.parts + part) * pitch;
+    if comptime![spec.parts > 1] {
+        if unit == 0 {
+            out[first + layout.heads.dim] = highest + whole.ln();
+        }
+    }
     #[unroll]
     for own in 0..spec.own_octets() {
         if comptime![own > 0] {
@@ -239,15 +259,46 @@ pub fn attend(
         sync_cube();
         for at in range_stepped(unit, stride * 8, units) {
             let mut sum = 0.0f32;
-            for part in 0..units / merging {
-                sum += staged[part * (stride * 8) + at];
+            for team in 0..units / merging {
+                sum += staged[team * (stride * 8) + at];
             }
             let within = at / (spec.lanes * 8);
             let channel = at % (spec.lanes * 8) + own * spec.lanes * 8;
             if within < tile.len && channel < layout.heads.dim {
-                let row = tile.span.start + tile.first + within;
-                out[(row * layout.heads.query + head) * layout.heads.dim + channel] = sum;
+                out[first + within * (layout.heads.query * pitch) + channel] = sum;
             }
         }
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Merge {
+    pub heads: Heads,
+    pub parts: usize,
+}
+
+/// Averages the results of an attention's parts by their weights, with one unit for each output.
+#[cube]
+pub fn merge(spans: &[Words], parts: &[f32], out: &mut [f32], #[comptime] spec: Merge, #[comptime] hardware: Hardware) {
+    let dim = spec.heads.dim;
+    let index = cube_index() * UNITS + unit_index();
+    if index / (spec.heads.query * dim) >= row_count(spans) {
+        terminate!();
+    }
+    let first = index / dim * (spec.parts * (dim + 1));
+    await_inputs(hardware);
+    let mut top = LOWEST.runtime();
+    #[unroll]
+    for part in 0..spec.parts {
+        top = max(top, parts[first + (part * (dim + 1) + dim)]);
+    }
+    let mut sum = 0.0f32;
+    let mut whole = 0.0f32;
+    #[unroll]
+    for part in 0..spec.parts {
+        let weight = (parts[first + (part * (dim + 1) + dim)] - top).exp();
+        sum += weight * parts[first + part * (dim + 1) + index % dim];
+        whole += weight;
+    }
+    out[index] = sum / whole;
 }

@@ -71,16 +71,17 @@ pub fn choose(
         }
         let batch = comptime![spec.width.div_ceil(units).min(BATCH)];
         let mut values = Array::<f32>::new(batch);
-        let previous = top;
+        let mut new_top = top;
         #[unroll]
         for bit in 0..batch {
             let token = first + bit * units;
             let logit = logits[base + min(token, spec.width - 1)];
             values[bit] = select(mask & comptime![1u32 << bit] != 0, logit, MASKED);
-            best = select(values[bit] > top, token, best);
-            top = max(top, values[bit]);
+            best = select(values[bit] > new_top, token, best);
+            new_top = max(new_top, values[bit]);
         }
-        weight *= (previous - top).exp();
+        weight *= (top - new_top).exp();
+        top = new_top;
         #[unroll]
         for bit in 0..batch {
             weight += (values[bit] - top).exp();

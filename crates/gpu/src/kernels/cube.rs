@@ -25,16 +25,24 @@ pub fn unit_index() -> usize {
     UNIT_POS_X as usize
 }
 
-/// Waits for the earlier kernels of the call, and lets the next one start.
+/// Lets the next kernel start, up to its [`await_inputs`]. Only the first call has an effect.
+#[cube]
+pub fn admit_next(#[comptime] hardware: Hardware) {
+    if hardware.overlap {
+        gpu_asm!("griddepcontrol.launch_dependents;");
+    }
+}
+
+/// Waits for the earlier kernels of the call. At least one cube of every launch must, or later ones would not.
 ///
-/// Until then a kernel must write nothing, and read only what no kernel of the call writes. That is the time to
-/// fetch weights, which takes them off the critical path of a decoding step.
+/// Until then a kernel must write no buffer, and read only what no earlier kernel of the call writes. That is the
+/// time to fetch weights, which takes them off the critical path of a decoding step.
 #[cube]
 pub fn await_inputs(#[comptime] hardware: Hardware) {
     if hardware.overlap {
         gpu_asm!("griddepcontrol.wait;");
-        gpu_asm!("griddepcontrol.launch_dependents;");
     }
+    admit_next(hardware);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,7 +4,6 @@
 //! On tensor cores the staged values are bf16; otherwise they are f32. Either way a unit ends up with quads of
 //! neighbouring columns. The source must have no norm.
 
-use antiphon_graph::Precision;
 use cubecl::prelude::*;
 
 use super::{
@@ -13,7 +12,7 @@ use super::{
     math::{four, splat},
     packed,
     product::{Product, activated, bias_of, residual_index},
-    source::{Row, load_quad, locate},
+    source::{Row, Source, load_quad, locate},
     table::row_count,
     tensor,
 };
@@ -58,12 +57,32 @@ impl Tile {
 pub struct Gemm {
     pub product: Product,
     pub tile: Tile,
+    /// The source is already bf16, two channels to a word. See [`super::rows::Prepare`].
+    pub narrow: bool,
 }
 
 impl Gemm {
     pub fn cubes_across(self) -> usize {
         self.product.columns.div_ceil(self.tile.columns)
     }
+
+    /// The source, counted in words.
+    pub(super) fn stored(self) -> Source {
+        let source = self.product.source;
+        Source { width: if self.narrow { source.width / 2 } else { source.width }, ..source }
+    }
+}
+
+/// The first row of this plane's part of the tile, on tensor cores.
+#[cube]
+fn plane_row(#[comptime] tile: Tile) -> usize {
+    unit_index() / 64 * (tile.own_rows() * 8)
+}
+
+/// Its first column.
+#[cube]
+fn plane_column(#[comptime] tile: Tile) -> usize {
+    unit_index() / 32 % 2 * (tile.columns / 2)
 }
 
 /// The row of the tile that is this unit's row `own`.
@@ -71,7 +90,7 @@ impl Gemm {
 fn own_row(#[comptime] own: usize, #[comptime] tile: Tile) -> usize {
     let unit = unit_index();
     if tile.tensor_cores {
-        unit / 64 * (tile.own_rows() * 8) + unit % 32 / 4 + own * 8
+        plane_row(tile) + unit % 32 / 4 + own * 8
     } else {
         unit / (tile.columns / 4) + own * (tile.rows / tile.own_rows())
     }
@@ -81,11 +100,7 @@ fn own_row(#[comptime] own: usize, #[comptime] tile: Tile) -> usize {
 #[cube]
 fn own_column(#[comptime] own: usize, #[comptime] tile: Tile) -> usize {
     let unit = unit_index();
-    if tile.tensor_cores {
-        unit / 32 % 2 * (tile.columns / 2) + unit % 4 * 4 + own * 16
-    } else {
-        unit % (tile.columns / 4) * 4
-    }
+    if tile.tensor_cores { plane_column(tile) + unit % 4 * 4 + own * 16 } else { unit % (tile.columns / 4) * 4 }
 }
 
 /// Where a column is staged, so that units read neighbouring rows of shared memory and still own whole quads.
@@ -143,10 +158,15 @@ fn fetch_columns(
 
 #[cube]
 fn fetch_rows(x: &[Inputs], rows: &Sequence<Row>, octet: usize, held: &mut Array<Quad>, #[comptime] spec: Gemm) {
+    let source = spec.stored();
     #[unroll]
-    for quad in 0..spec.tile.rows / spec.tile.sweep() * 2 {
-        let row = rows.index(quad / 2);
-        held[quad] = load_quad(x, row, octet * 8 + quad % 2 * 4, spec.product.source);
+    for pass in 0..spec.tile.rows / spec.tile.sweep() {
+        if spec.narrow {
+            held[pass * 2] = load_quad(x, rows.index(pass), octet * 4, source);
+        } else {
+            held[pass * 2] = load_quad(x, rows.index(pass), octet * 8, source);
+            held[pass * 2 + 1] = load_quad(x, rows.index(pass), octet * 8 + 4, source);
+        }
     }
 }
 
@@ -183,8 +203,8 @@ fn multiply_tensor(left: &[Words], right: &[Words], sums: &mut Array<Quad>, #[co
     let pitch = tile.pitch();
     let quads = tile.own_quads();
     let lane = unit_index() % 32;
-    let first_row = unit_index() / 64 * (tile.own_rows() * 8);
-    let first_column = unit_index() / 32 % 2 * (tile.columns / 2);
+    let first_row = plane_row(tile);
+    let first_column = plane_column(tile);
     for step in 0..tile.octets / 2 {
         let mut columns = Array::<Words>::new(quads);
         #[unroll]
@@ -215,27 +235,29 @@ fn own_sums(sums: &Array<Quad>, #[comptime] row: usize, #[comptime] quad: usize,
     }
 }
 
-/// Writes the outputs of the four biased `sums` from `column`.
+/// One vector of the outputs of the four biased `sums` from `column`. Beyond the last column it means nothing.
 #[cube]
-fn finish(sums: Quad, row: usize, column: usize, residual: &[Outputs], out: &mut [Outputs], #[comptime] spec: Product) {
+fn finish(
+    sums: Quad,
+    row: usize,
+    column: usize,
+    residual: &[Outputs],
+    #[comptime] part: usize,
+    #[comptime] spec: Product,
+) -> Outputs {
     let group = spec.group();
     let vector = spec.vector();
+    let mut values = Outputs::new(0.0f32);
     #[unroll]
-    for part in 0..4 / group / vector {
-        let channel = column / group + part * vector;
-        if channel < spec.width() {
-            let mut values = Outputs::new(0.0f32);
-            #[unroll]
-            for within in 0..vector {
-                let at = (part * vector + within) * group;
-                values.insert(within, activated(sums.extract(at), sums.extract(at + group - 1), spec));
-            }
-            if spec.residual.is_some() {
-                values += residual[residual_index(row, channel, spec) / vector];
-            }
-            out[(row * spec.width() + channel) / vector] = values;
-        }
+    for within in 0..vector {
+        let at = (part * vector + within) * group;
+        values.insert(within, activated(sums.extract(at), sums.extract(at + group - 1), spec));
     }
+    if spec.residual.is_some() {
+        let channel = min(column / group + part * vector, spec.width() - vector);
+        values += residual[residual_index(row, channel, spec) / vector];
+    }
+    values
 }
 
 #[cube]
@@ -270,7 +292,7 @@ pub fn gemm(
     let mut rows = Sequence::<Row>::new();
     #[unroll]
     for pass in 0..row_passes {
-        rows.push(locate(spans, parent, min(top + line + pass * tile.sweep(), count - 1), product.source));
+        rows.push(locate(spans, parent, min(top + line + pass * tile.sweep(), count - 1), spec.stored()));
     }
     await_inputs(hardware);
     let mut held_rows = Array::<Quad>::new(row_passes * 2);
@@ -287,14 +309,20 @@ pub fn gemm(
     for step in 0..steps {
         #[unroll]
         for pass in 0..row_passes {
-            stage(&mut left, line + pass * tile.sweep(), held_rows[pass * 2], held_rows[pass * 2 + 1], tile, hardware);
+            let row = line + pass * tile.sweep();
+            if spec.narrow {
+                left[row * tile.pitch() + octet] = Words::reinterpret(held_rows[pass * 2]);
+            } else {
+                stage(&mut left, row, held_rows[pass * 2], held_rows[pass * 2 + 1], tile, hardware);
+            }
         }
         #[unroll]
         for pass in 0..column_passes {
             let column = line + pass * tile.sweep();
             if column < tile.columns {
-                if comptime![tile.tensor_cores && product.format == Precision::Bf16] {
-                    right[staged_column(column, tile) * tile.pitch() + octet] = held_columns[pass * 2];
+                if tile.tensor_cores {
+                    let weights = packed::as_bf16(&held_columns, pass, product.format, hardware);
+                    right[staged_column(column, tile) * tile.pitch() + octet] = weights;
                 } else {
                     let low = packed::widen(&held_columns, pass, 0usize, product.format);
                     let high = packed::widen(&held_columns, pass, 1usize, product.format);
@@ -316,6 +344,10 @@ pub fn gemm(
         sync_cube();
     }
 
+    // Every load comes before the first store, which the compiler would not move it past.
+    let vector = product.vector();
+    let parts = 4 / product.group() / vector;
+    let mut results = Array::<Outputs>::new(tile.own_quads() * tile.own_rows() * parts);
     #[unroll]
     for quad in 0..tile.own_quads() {
         let column = leftmost + own_column(quad, tile);
@@ -325,11 +357,19 @@ pub fn gemm(
             terms.insert(within, bias_of(bias, column + within, product));
         }
         #[unroll]
-        for own in 0..tile.own_rows() {
-            let row = top + own_row(own, tile);
-            if row < count {
-                finish(own_sums(&sums, own, quad, tile) + terms, row, column, residual, out, product);
-            }
+        for at in 0..tile.own_rows() * parts {
+            let row = min(top + own_row(at / parts, tile), count - 1);
+            let biased = own_sums(&sums, at / parts, quad, tile) + terms;
+            results[quad * tile.own_rows() * parts + at] = finish(biased, row, column, residual, at % parts, product);
+        }
+    }
+    #[unroll]
+    for at in 0..tile.own_quads() * tile.own_rows() * parts {
+        let row = top + own_row(at / parts % tile.own_rows(), tile);
+        let channel =
+            (leftmost + own_column(at / parts / tile.own_rows(), tile)) / product.group() + at % parts * vector;
+        if row < count && channel < product.width() {
+            out[(row * product.width() + channel) / vector] = results[at];
         }
     }
 }

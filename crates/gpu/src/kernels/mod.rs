@@ -27,6 +27,7 @@ pub mod packed;
 pub mod product;
 pub mod rows;
 pub mod source;
+pub mod strip;
 pub mod table;
 mod tensor;
 
@@ -90,14 +91,16 @@ pub enum Kernel {
     Copy,
     Lookup(rows::Lookup),
     Map(rows::Map),
-    Prepare(source::Source),
+    Prepare(rows::Prepare),
     Moments(group_norm::GroupNorm),
     GroupNorm(group_norm::GroupNorm),
     Gemv(gemv::Gemv),
+    Strip(strip::Strip),
     Gemm(gemm::Gemm),
     Store(heads::Store),
     Weights(heads::Weights),
     Attend(attend::Attend),
+    Merge(attend::Merge),
     Flash(heads::Attention),
     Choose(choose::Choose),
 }
@@ -113,10 +116,12 @@ impl Kernel {
             Self::Moments(_) => "moments",
             Self::GroupNorm(_) => "group_norm",
             Self::Gemv(_) => "gemv",
+            Self::Strip(_) => "strip",
             Self::Gemm(_) => "gemm",
             Self::Store(_) => "store",
             Self::Weights(_) => "weights",
             Self::Attend(_) => "attend",
+            Self::Merge(_) => "merge",
             Self::Flash(_) => "flash",
             Self::Choose(_) => "choose",
         }
@@ -125,11 +130,17 @@ impl Kernel {
     /// Units in each cube.
     pub fn units(self) -> usize {
         match self {
+            Self::Strip(spec) => 32 * spec.planes,
             Self::Gemm(spec) => spec.tile.units,
             Self::Attend(spec) => spec.units(),
             Self::Choose(spec) => spec.units,
             _ => cube::UNITS,
         }
+    }
+
+    /// It is part of a decoding step, and ends sooner than the next kernel can get ready.
+    fn is_brief(self) -> bool {
+        matches!(self, Self::Lookup(_) | Self::Gemv(_) | Self::Strip(_) | Self::Attend(_) | Self::Merge(_))
     }
 
     /// The kernel in CubeCL's intermediate form.
@@ -139,10 +150,12 @@ impl Kernel {
         let mut builder = KernelBuilder::new(settings.kernel_name(self.name()));
         let (input, output, format) = match self {
             Self::Lookup(spec) => (1, 1, spec.format),
-            Self::Prepare(source) => (source.vector(), source.vector(), Precision::F32),
+            Self::Prepare(spec) => (spec.source.vector(), spec.vector(), Precision::F32),
             Self::Moments(spec) | Self::GroupNorm(spec) => (spec.vector(), spec.vector(), Precision::F32),
-            Self::Gemv(spec) => (spec.product.source.vector(), 1, spec.product.format),
-            Self::Gemm(spec) => (spec.product.source.vector(), spec.product.vector(), spec.product.format),
+            Self::Gemv(gemv::Gemv { product, .. }) | Self::Strip(strip::Strip { product, .. }) => {
+                (product.source.vector(), 1, product.format)
+            }
+            Self::Gemm(spec) => (spec.stored().vector(), spec.product.vector(), spec.product.format),
             _ => (1, 1, Precision::F32),
         };
         builder.scope.register_size::<InputWidth>(input);
@@ -152,6 +165,9 @@ impl Kernel {
         macro_rules! expand {
             ($kernel:path; $($buffer:ident),*; $($constant:expr),*) => {{
                 $(let mut $buffer = buffer(&mut builder);)*
+                if self.is_brief() {
+                    cube::admit_next::expand(&builder.scope, hardware);
+                }
                 $kernel(&builder.scope, $(&mut $buffer,)* $($constant),*)
             }};
         }
@@ -167,6 +183,9 @@ impl Kernel {
             Self::Gemv(spec) => expand!(
                 gemv::gemv::expand; spans, parent, x, gain, shift, weights, scales, bias, residual, out; spec, hardware
             ),
+            Self::Strip(spec) => expand!(
+                strip::strip::expand; spans, parent, x, gain, shift, weights, scales, bias, residual, out; spec, hardware
+            ),
             Self::Gemm(spec) => {
                 expand!(gemm::gemm::expand; spans, parent, x, weights, scales, bias, residual, out; spec, hardware);
             }
@@ -175,6 +194,7 @@ impl Kernel {
             Self::Attend(spec) => {
                 expand!(attend::attend::expand; spans, places, turns, q, k, v, cache, out; spec, hardware);
             }
+            Self::Merge(spec) => expand!(attend::merge::expand; spans, parts, out; spec, hardware),
             Self::Flash(spec) => expand!(flash::flash::expand; spans, places, turns, q, cache, out; spec, hardware),
             Self::Choose(spec) => expand!(choose::choose::expand; bans, allowed, logits, choices; spec, hardware),
         }

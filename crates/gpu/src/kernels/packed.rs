@@ -133,6 +133,21 @@ pub fn narrow(low: Quad, high: Quad, #[comptime] hardware: Hardware) -> Words {
     )
 }
 
+/// A fetched octet in bf16.
+#[cube]
+pub fn as_bf16(
+    held: &Array<Words>,
+    #[comptime] at: usize,
+    #[comptime] format: Precision,
+    #[comptime] hardware: Hardware,
+) -> Words {
+    if comptime![format == Precision::Bf16] {
+        held[2 * at]
+    } else {
+        narrow(widen(held, at, 0usize, format), widen(held, at, 1usize, format), hardware)
+    }
+}
+
 /// Stores octet `index` in f32 or bf16.
 #[cube]
 pub fn write(

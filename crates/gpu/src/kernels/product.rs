@@ -1,4 +1,4 @@
-//! What the two product kernels share.
+//! What the product kernels share.
 //!
 //! A *column* of a product is a row of its matrix. A gated matrix is packed with each gate just before its value,
 //! so that one unit has both.

@@ -109,6 +109,20 @@ pub fn map(
     };
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Prepare {
+    pub source: Source,
+    /// The output is bf16, for tensor cores. The source's depth must be whole octets.
+    pub narrow: bool,
+}
+
+impl Prepare {
+    /// Words in one store.
+    pub(super) fn vector(self) -> usize {
+        if self.narrow { 2 } else { self.source.vector() }
+    }
+}
+
 /// Writes out a source densely, with one plane for each row.
 #[cube]
 pub fn prepare(
@@ -118,12 +132,12 @@ pub fn prepare(
     gain: &[Quad],
     shift: &[Quad],
     out: &mut [Outputs],
-    #[comptime] source: Source,
+    #[comptime] spec: Prepare,
     #[comptime] hardware: Hardware,
 ) {
+    let source = spec.source;
     let lanes = hardware.plane;
     let depth = source.depth();
-    let vector = source.vector();
     let index = (cube_index() * UNITS + unit_index()) / lanes;
     let lane = unit_index() % lanes;
     if index >= row_count(spans) {
@@ -140,7 +154,12 @@ pub fn prepare(
         if source.is_shifted() {
             value += shift[quad];
         }
-        if comptime![vector == 4] {
+        if spec.narrow {
+            let words = packed::narrow(value, value, hardware);
+            let mut pairs = Outputs::new(f32::reinterpret(words.extract(0usize)));
+            pairs.insert(1usize, f32::reinterpret(words.extract(1usize)));
+            out[index * (depth / 4) + quad] = pairs;
+        } else if comptime![spec.vector() == 4] {
             out[index * (depth / 4) + quad] = Outputs::cast_from(value);
         } else {
             #[unroll]

@@ -6,10 +6,17 @@ use cubecl::prelude::*;
 
 use super::{Quad, Words};
 
+/// `gpu_asm!` would take the address of a value that is held in a mutable variable.
+#[cube]
+#[allow(unused_variables, reason = "only its expansion uses it")]
+fn read<T: CubePrimitive>(value: T) -> T {
+    intrinsic!(|scope| value.read_value(scope).into())
+}
+
 #[cube]
 pub fn bf16_pair(low: f32, high: f32) -> u32 {
     let pair: u32;
-    gpu_asm!("cvt.rn.bf16x2.f32 {d}, {a}, {b};", d = out(_) pair, a = in(_) high, b = in(_) low, options(pure, nomem));
+    gpu_asm!("cvt.rn.bf16x2.f32 {d}, {a}, {b};", d = out(_) pair, a = in(_) read::<f32>(high), b = in(_) read::<f32>(low), options(pure, nomem));
     pair
 }
 
@@ -49,8 +56,8 @@ pub fn multiply(left: Words, right: Words, #[comptime] which: usize, sums: Quad)
     let result: Quad;
     gpu_asm!(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {d}, {a}, {{{b0}, {b1}}}, {c};",
-        d = out(_) result, a = in(_) left, b0 = in(_) right.extract(2 * which), b1 = in(_) right.extract(2 * which + 1),
-        c = in(_) sums, options(nomem),
+        d = out(_) result, a = in(_) read::<Words>(left), b0 = in(_) right.extract(2 * which), b1 = in(_) right.extract(2 * which + 1),
+        c = in(_) read::<Quad>(sums), options(nomem),
     );
     result
 }

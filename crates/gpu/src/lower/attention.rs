@@ -8,7 +8,7 @@ use crate::{
     device::Binding,
     kernels::{
         Kernel, Real,
-        attend::Attend,
+        attend::{Attend, Merge},
         cube::UNITS,
         flash,
         heads::{Attention, Cache, Operand, Rotation, Store, Weights},
@@ -19,6 +19,9 @@ use crate::{
 
 /// From this many rows in the average segment, queries are worth grouping into tiles.
 const TILED_ROWS: usize = 8;
+
+/// The most cubes that share one query's keys.
+const MAX_PARTS: usize = 16;
 
 /// A cache, and where each segment's rows are in it.
 #[derive(Clone)]
@@ -98,37 +101,53 @@ impl Lowering<'_> {
         let attention = Attention { cache, query: operand(query, dim, rope), scale, reach: spec.reach, appends };
         let mut arguments = vec![self.spans(out), place.section, turns(dim, rope), scratch(query)];
         let tiled = rows >= TILED_ROWS * self.shape.segments;
-        let (kernel, tile_rows) =
-            if tiled && self.hardware.tensor_cores && cache.format == Precision::Bf16 && dim <= flash::MAX_DIM {
-                (Kernel::Flash(attention), flash::TILE_ROWS)
-            } else {
-                let fresh = fused.map(|(keys, values)| [operand(keys, dim, rope), operand(values, dim, None)]);
-                let spec =
-                    Attend { fresh, settled: settled && stored.is_none(), ..self.attend(attention, rows, tiled) };
-                arguments.extend(fused.map_or([Binding::Unused, Binding::Unused], |(k, v)| [k, v].map(scratch)));
-                (Kernel::Attend(spec), spec.queries)
-            };
-        arguments.extend([place.buffer, scratch(out)]);
-        self.launch(kernel, self.tiles(out.space, tile_rows) * spec.heads.query, arguments);
+        if tiled && self.hardware.tensor_cores && cache.format == Precision::Bf16 && dim <= flash::MAX_DIM {
+            arguments.extend([place.buffer, scratch(out)]);
+            let cubes = self.tiles(out.space, flash::TILE_ROWS) * cache.heads.query;
+            return self.launch(Kernel::Flash(attention), cubes, arguments);
+        }
+
+        // Idle cores share out a long cache, where that is worth another kernel.
+        let idle = self.hardware.cores / (rows * cache.heads.query);
+        let shares = matches!(keys, Keys::Stored(_)) && !tiled && self.shape.long && idle >= 2;
+        let parts = if shares { (1 << (2 * idle).ilog2()).min(MAX_PARTS) } else { 1 };
+        let fresh = fused.map(|(keys, values)| [operand(keys, dim, rope), operand(values, dim, None)]);
+        let spec = Attend { fresh, settled: settled && stored.is_none(), ..self.attend(attention, rows, tiled, parts) };
+        let results = if shares { self.temporary(out.space, rows, cache.heads.query * parts * (dim + 1)) } else { out };
+        arguments
+            .extend(fused.map_or([Binding::Unused, Binding::Unused], |(keys, values)| [keys, values].map(scratch)));
+        arguments.extend([place.buffer, scratch(results)]);
+        self.launch(Kernel::Attend(spec), self.tiles(out.space, spec.queries) * cache.heads.query * parts, arguments);
+        if shares {
+            let arguments = vec![self.spans(out), scratch(results), scratch(out)];
+            self.launch(
+                Kernel::Merge(Merge { heads: cache.heads, parts }),
+                (rows * out.width).div_ceil(UNITS),
+                arguments,
+            );
+        }
     }
 
-    fn attend(&self, attention: Attention, rows: usize, tiled: bool) -> Attend {
+    fn attend(&self, attention: Attention, rows: usize, tiled: bool, parts: usize) -> Attend {
         let (cache, hardware) = (attention.cache, self.hardware);
-        let octets = cache.octets().next_power_of_two();
+        let (octets, cubes) = (cache.octets().next_power_of_two(), rows * cache.heads.query * parts);
         // Units, units in a team, and the words of keys and values that a unit holds.
         let (units, lanes, words) = if tiled {
             (256, (cache.octets() / 4).next_power_of_two(), 32)
-        } else if !attention.appends && rows * cache.heads.query <= hardware.cores {
-            // Few cubes, each with a long cache to read.
+        } else if !attention.appends && parts == 1 && cubes <= hardware.cores {
+            // Each cube has a core to itself, and a whole recording to read.
             (hardware.units.min(512), octets, 64)
-        } else {
+        } else if cubes <= 2 * hardware.cores {
             (256, octets, 32)
+        } else {
+            // More of these fit on a core at once.
+            (128, octets, 32)
         };
         let lanes = lanes.min(hardware.plane);
         let key_words = cache.octets().div_ceil(lanes) * 2 * octet_words(cache.format);
         // A tile's queries take at most 8 KB of shared memory.
         let queries = if tiled { (256 / octets).clamp(1, 32) } else { 1 };
         let (splits, batch) = (units / (lanes * queries), (words / key_words).max(1));
-        Attend { attention, fresh: None, settled: false, lanes, queries, splits, batch }
+        Attend { attention, fresh: None, settled: false, lanes, queries, splits, batch, parts }
     }
 }

@@ -18,7 +18,7 @@ use crate::{
         cube::UNITS,
         group_norm::{self, GroupNorm},
         heads::Cache,
-        rows::{Lookup, Map},
+        rows::{Lookup, Map, Prepare},
         source::{Norm, Source},
         table::{RECORD_WORDS, tile_count},
     },
@@ -30,6 +30,9 @@ pub fn bucket(count: usize) -> usize {
     count.next_multiple_of(1 << count.max(4).ilog2().saturating_sub(2))
 }
 
+/// More keys than one cube reads in a single round.
+const LONG_CACHE: usize = 512;
+
 /// The calls that can share launches.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Shape {
@@ -38,18 +41,30 @@ pub struct Shape {
     pub segments: usize,
     /// For each space, at most this many rows, or `None` if every segment has exactly one.
     rows: Vec<Option<usize>>,
+    /// A slot has more than [`LONG_CACHE`] rows in some cache.
+    long: bool,
 }
 
 impl Shape {
-    pub fn of(batch: &Batch, spaces: usize) -> Self {
-        let rows = (0..spaces).map(|space| Self::rows_of(batch, space)).collect();
-        Self { program: batch.call.program, segments: Self::segments_of(batch), rows }
+    pub fn of(batch: &Batch, model: &Model) -> Self {
+        let rows = (0..model.spaces).map(|space| Self::rows_of(batch, space)).collect();
+        Self {
+            program: batch.call.program,
+            segments: Self::segments_of(batch),
+            rows,
+            long: Self::is_long(batch, model),
+        }
     }
 
     /// The same as comparing with [`of`](Self::of), without allocating.
-    pub fn covers(&self, batch: &Batch) -> bool {
+    pub fn covers(&self, batch: &Batch, model: &Model) -> bool {
         (self.program, self.segments) == (batch.call.program, Self::segments_of(batch))
             && self.rows.iter().enumerate().all(|(space, &rows)| rows == Self::rows_of(batch, space))
+            && self.long == Self::is_long(batch, model)
+    }
+
+    fn is_long(batch: &Batch, model: &Model) -> bool {
+        (0..model.caches.len()).any(|cache| batch.longest(CacheId(cache)) > LONG_CACHE)
     }
 
     /// Coarse, so that a shrinking batch passes through few shapes.
@@ -99,8 +114,8 @@ pub struct Lowered {
 /// What lowering needs of a model. It keeps no handle on the checkpoint.
 pub struct Model {
     pub programs: Vec<Program>,
-    pub spaces: usize,
-    pub caches: Vec<CacheSpec>,
+    spaces: usize,
+    caches: Vec<CacheSpec>,
     precision: Precision,
     /// The format of each weight, and whether it is gated.
     weights: Vec<(Precision, bool)>,
@@ -169,7 +184,7 @@ impl Lowering<'_> {
     fn step(&mut self, step: &Step) {
         match *step {
             Step::Lookup { ref tables, out } => self.lookup(tables, out),
-            Step::Prepare { ref source, out } => self.prepare(source, out),
+            Step::Prepare { ref source, out } => self.prepare(source, false, out),
             Step::Product(ref product) => self.product(product),
             Step::GroupNorm { input, affine, out } => self.group_norm(input, affine, out),
             Step::Activate { input, activation, out } => {
@@ -233,11 +248,11 @@ impl Lowering<'_> {
         }
     }
 
-    fn prepare(&mut self, from: &plan::Source, out: View) {
+    fn prepare(&mut self, from: &plan::Source, narrow: bool, out: View) {
         let [gain, shift] = affine(from.norm.map(|(_, affine)| affine));
         let arguments = vec![self.spans(out), self.spans(from.view), scratch(from.view), gain, shift, scratch(out)];
         let cubes = (self.shape.rows(out.space) * self.hardware.plane).div_ceil(UNITS);
-        self.launch(Kernel::Prepare(source(from)), cubes, arguments);
+        self.launch(Kernel::Prepare(Prepare { source: source(from), narrow }), cubes, arguments);
     }
 
     fn map(&mut self, spec: Map, [first, second]: [Argument; 2], out: View) {

@@ -65,10 +65,10 @@ pub fn hardware(adapter: &Adapter) -> Hardware {
     };
     // Metal lowers its limit for a kernel that uses many registers, and a narrow plane gains nothing from more.
     let units = if is_metal || plane < 32 { 256 } else { 1 << max_units(adapter).min(1024).ilog2() };
-    // No API tells, so these are typical.
+    // No API tells, so these are typical. They also rank the devices.
     let cores = match info.device_type {
         DeviceType::DiscreteGpu => 96,
-        DeviceType::Cpu => 2,
+        DeviceType::Cpu => 12,
         _ => 16,
     };
     let shared_bytes = adapter.limits().max_compute_workgroup_storage_size as usize;

@@ -6,6 +6,7 @@ mod adapters;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use antiphon_graph::Error;
@@ -20,10 +21,15 @@ use crate::{
     translate,
 };
 
+/// Waking from sleep would add a fifth to a decoding step, so a wait polls for about the length of one.
+const SPIN: Duration = Duration::from_millis(2);
+
 pub struct Wgpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     hardware: Hardware,
+    /// How long to poll before sleeping.
+    spin: Duration,
     /// The first error that wgpu reported and no call has returned yet.
     fault: Arc<Mutex<Option<String>>>,
     /// Stands for the buffers that a kernel does not use.
@@ -78,8 +84,17 @@ impl Wgpu {
             _ => report_error(failed(error)),
         }));
         device.set_device_lost_callback(move |_, why| report_loss(failed(format_args!("it was lost: {why}"))));
+        let spin = if adapter.get_info().device_type == wgpu::DeviceType::Cpu { Duration::ZERO } else { SPIN };
         let unused = create(&device, 4, BufferUsages::STORAGE);
-        Ok(Self { device, queue, hardware: adapters::hardware(adapter), fault, unused, staging: Mutex::default() })
+        Ok(Self {
+            device,
+            queue,
+            hardware: adapters::hardware(adapter),
+            spin,
+            fault,
+            unused,
+            staging: Mutex::default(),
+        })
     }
 
     /// `value`, unless wgpu has reported an error.
@@ -110,7 +125,11 @@ impl Wgpu {
     /// Waits for all submitted work.
     fn wait(&self) -> Result<(), Error> {
         // wgpu panics when it polls a device that has just been lost.
-        let polled = catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely())));
+        let polled = catch_unwind(AssertUnwindSafe(|| {
+            let start = Instant::now();
+            while start.elapsed() < self.spin && !self.device.poll(wgpu::PollType::Poll)?.is_queue_empty() {}
+            self.device.poll(wgpu::PollType::wait_indefinitely())
+        }));
         match self.checked(polled)? {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(error)) => Err(Error::Device(failed(error))),
@@ -244,9 +263,39 @@ impl Device for Wgpu {
     }
 
     fn replay(&self, recording: &mut Recording, table: &[u32], choices: &mut [u32]) -> Result<(), Error> {
+        if choices.is_empty() {
+            // At most one run is left waiting, with its copy of the input.
+            self.wait()?;
+        }
         self.queue.write_buffer(&recording.table, 0, bytemuck::cast_slice(table));
         self.queue.submit([recording.next.take().unwrap_or_else(|| self.encode(recording))]);
         recording.next = Some(self.encode(recording));
-        self.fetch(&recording.staging, choices)
+        if choices.is_empty() { self.checked(()) } else { self.fetch(&recording.staging, choices) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use antiphon_graph::{Plan, Precision, Session, conformance::cases};
+
+    use super::*;
+    use crate::{Api, Handle, backend};
+
+    #[test]
+    fn a_lost_device_is_an_error() {
+        let case = cases(1).into_iter().find(|case| case.name.starts_with("unfused")).unwrap();
+        for gpu in [Api::Vulkan, Api::Metal, Api::Dx12].into_iter().flat_map(find).flatten() {
+            let Handle::Wgpu(adapter) = &gpu.handle else { unreachable!("wgpu found it") };
+            let launcher = Wgpu::open(adapter).unwrap();
+            let device = launcher.device.clone();
+            let backend = backend::load(launcher, &Plan::new(&case.graph), Precision::F32).unwrap();
+            let mut session = Session::new(&case.graph, backend);
+            session.run(&case.turns[0].call()).unwrap();
+            device.destroy();
+            // With a recording, then with new kernels and buffers.
+            for turn in [0, 0, 2] {
+                assert!(matches!(session.run(&case.turns[turn].call()), Err(Error::Device(_))), "{gpu:?}");
+            }
+        }
     }
 }

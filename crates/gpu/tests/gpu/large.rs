@@ -8,7 +8,7 @@ use antiphon_graph::{
 use antiphon_weights::Checkpoint;
 
 /// A call of `(position, len)` segments, with random rows of `width`.
-fn turn(program: ProgramId, width: usize, segments: &[(usize, usize)]) -> Turn {
+pub fn turn(program: ProgramId, width: usize, segments: &[(usize, usize)]) -> Turn {
     let segments: Vec<_> =
         segments.iter().enumerate().map(|(slot, &(position, len))| Segment { slot, position, len }).collect();
     let mut rng = fastrand::Rng::with_seed(7);
@@ -53,8 +53,9 @@ fn long_caches(builder: &Builder) -> Vec<Turn> {
     let encode = builder.program("encode", &[root.attend(q, Keys::Own(k, v), &rotated), root.store(k, v, memory)]);
     let decode = builder.program("decode", &[root.attend(q, Keys::Stored(memory), &AttentionSpec::new(heads))]);
     vec![
-        turn(encode, 8, &[(0, 1100), (100_000, 64)]),
-        turn(decode, 8, &[(0, 1), (0, 1)]),
+        turn(encode, 8, &[(0, 1100), (100_000, 64), (0, 3)]),
+        turn(decode, 8, &[(0, 1)]),
+        turn(decode, 8, &[(0, 1), (0, 1), (0, 1)]),
         turn(decode, 8, &[(0, 40), (0, 3)]),
     ]
 }

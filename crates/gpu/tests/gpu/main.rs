@@ -1,6 +1,7 @@
 //! The GPU backend against the interpreter, on every device that is here, and its kernels compiled for those that
 //! are not.
 
+mod calls;
 mod large;
 
 use std::env;
@@ -104,7 +105,12 @@ fn kernels_compile_for_cuda() {
     };
     PRECISIONS.into_iter().for_each(|precision| compile(&device, &suite(precision), precision));
     compile(&device, &large::cases(), Precision::Bf16);
-    assert_compiled(&device, &["flash"]);
+    assert_compiled(&device, &["strip", "merge", "flash"]);
+
+    let without_tensor_cores = DryRun::cuda(75, 40).unwrap();
+    let decoder: Vec<_> = cases(1).into_iter().filter(|case| case.name.starts_with("decoder")).collect();
+    compile(&without_tensor_cores, &decoder, Precision::Bf16);
+    assert!(!without_tensor_cores.compiled().contains(&"flash"));
 }
 
 #[test]
