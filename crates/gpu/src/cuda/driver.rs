@@ -231,20 +231,19 @@ pub struct Node<'a> {
 }
 
 impl Node<'_> {
+    /// Adds it to `graph`, after `previous` unless that is null.
+    ///
     /// # Safety
-    /// See [`Graph::capture`].
-    unsafe fn launch(&self, stream: sys::CUstream) -> Result<(), DriverError> {
+    /// `graph` must be live, and `previous` in it.
+    unsafe fn add(&self, graph: sys::CUgraph, previous: sys::CUgraphNode) -> Result<sys::CUgraphNode, DriverError> {
         assert_eq!(self.addresses.len(), self.function.buffers);
         // CubeCL adds a last parameter with a length for each buffer, which our kernels never read.
         let lengths = vec![0u64; self.addresses.len()];
         let parameters = self.addresses.iter().map(std::ptr::from_ref).chain([lengths.as_ptr()]);
         let mut parameters: Vec<_> = parameters.map(|parameter| parameter.cast_mut().cast()).collect();
-        // SAFETY: an attribute is plain data, for which zeros are valid.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
         let [width, height] = grid(self.cubes);
-        let launch = sys::CUlaunchConfig {
+        let launch = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function.function.0,
             gridDimX: width,
             gridDimY: height,
             gridDimZ: 1,
@@ -252,13 +251,27 @@ impl Node<'_> {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: self.function.shared_bytes,
-            hStream: stream,
-            attrs: &mut overlap,
-            numAttrs: self.overlaps.into(),
+            kernelParams: parameters.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
         };
+        let overlap = sys::CUgraphEdgeData {
+            from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+            to_port: 0,
+            type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+            reserved: [0; 5],
+        };
+        let (mut node, follows) = (null_mut(), !previous.is_null() && !self.overlaps);
         // SAFETY: there is one parameter for each of the kernel's, and the driver copies them before it returns.
-        unsafe { sys::cuLaunchKernelEx(&launch, self.function.function.0, parameters.as_mut_ptr(), null_mut()) }
-            .result()
+        unsafe {
+            let after = if follows { &raw const previous } else { std::ptr::null() };
+            sys::cuGraphAddKernelNode_v2(&mut node, graph, after, follows.into(), &launch).result()?;
+            if self.overlaps {
+                sys::cuGraphAddDependencies_v2(graph, &previous, &node, &overlap, 1).result()?;
+            }
+        }
+        Ok(node)
     }
 }
 
@@ -269,25 +282,26 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// Builds it node by node. Capturing a stream would fail whenever another thread waits for the whole context.
+    ///
     /// # Safety
     /// Each address must be that of all the memory that its kernel will use. That memory and the functions must
     /// outlive the graph.
-    pub unsafe fn capture(stream: &Arc<Stream>, nodes: &[Node]) -> Result<Self, Error> {
-        // SAFETY: the caller vouches for the nodes. The capture always ends, and its result is destroyed after use.
-        let graph = stream.enter(|stream| unsafe {
-            cu::stream::begin_capture(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-            let launched = nodes.iter().try_for_each(|node| node.launch(stream));
-            let captured = cu::stream::end_capture(stream).map_err(|error| launched.err().unwrap_or(error))?;
-            let mut graph = null_mut();
-            let built = launched.and_then(|()| sys::cuGraphInstantiateWithFlags(&mut graph, captured, 0).result());
-            let _ = cu::graph::destroy(captured);
+    pub unsafe fn new(stream: &Arc<Stream>, nodes: &[Node]) -> Result<Self, Error> {
+        // SAFETY: the description is used only between its creation and its destruction.
+        let graph = stream.enter(|_| unsafe {
+            let (mut description, mut graph) = (null_mut(), null_mut());
+            sys::cuGraphCreate(&mut description, 0).result()?;
+            let added = nodes.iter().try_fold(null_mut(), |previous, node| node.add(description, previous));
+            let built = added.and_then(|_| sys::cuGraphInstantiateWithFlags(&mut graph, description, 0).result());
+            let _ = cu::graph::destroy(description);
             built.map(|()| graph)
         })?;
         Ok(Self { stream: stream.clone(), graph: Handle(graph) })
     }
 
     pub fn launch(&mut self) -> Result<(), Error> {
-        // SAFETY: by the contract of `capture`, all that it uses outlives it, and it waits before it drops.
+        // SAFETY: by the contract of `new`, all that it uses outlives it, and it waits before it drops.
         self.stream.enter(|stream| unsafe { cu::graph::launch(self.graph.0, stream) })
     }
 }
@@ -295,7 +309,7 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         let _ = self.stream.wait();
-        // SAFETY: it was instantiated in `capture`.
+        // SAFETY: it was instantiated in `new`.
         let _ = self.stream.enter(|_| unsafe { cu::graph::exec_destroy(self.graph.0) });
     }
 }

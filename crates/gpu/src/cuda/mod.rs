@@ -26,9 +26,9 @@ use crate::{
     parallel,
 };
 
-/// Driver versions, as 1000 x major + 10 x minor.
+/// Driver versions count 1000 for each major and 10 for each minor version.
 const OLDEST_DRIVER: i32 = 12_000;
-/// Graphs keep programmatic dependent launches from this version on.
+/// Graphs have programmatic dependent launch from this version on.
 const OVERLAP_DRIVER: i32 = 12_030;
 
 /// The sizes of write that go through our own staging memory: 4 to 32 MiB.
@@ -209,7 +209,7 @@ impl Device for Cuda {
         }));
         // SAFETY: lowering sizes every buffer for its kernels, and the session checks each call against the model.
         // The recording owns the table and the host memory, and is dropped before the other buffers and functions.
-        let graph = unsafe { Graph::capture(&self.stream, &nodes) }?;
+        let graph = unsafe { Graph::new(&self.stream, &nodes) }?;
         Ok(Recording { graph, host, choices_at, running: false, _table: table })
     }
 
