@@ -204,9 +204,9 @@ impl<S: Simd> Attention<'_, S> {
                                     let (start, end) = (seen.start - keys.start, seen.end - keys.start);
                                     let scores = &scores[at * stride..][start..end];
                                     weights[..start].fill(0.0);
-                                    weights[start..end].copy_from_slice(scores);
                                     weights[end..].fill(0.0);
-                                    totals[at] = exponentiate(simd, &mut weights[start..end], largest(simd, scores));
+                                    totals[at] =
+                                        exponentiate(simd, scores, largest(simd, scores), &mut weights[start..end]);
                                 },
                             );
                         },
@@ -240,8 +240,8 @@ impl<S: Simd> Attention<'_, S> {
                     || {
                         for (row, scores) in rows.zip(scratch.sums.get::<f32>().chunks_exact(stride)) {
                             let (weights, beyond) = tile.row(row).split_at_mut(place.len);
-                            weights.copy_from_slice(&scores[..place.len]);
-                            let factor = exponentiate(simd, weights, largest(simd, &scores[..place.len])).recip();
+                            let scores = &scores[..place.len];
+                            let factor = exponentiate(simd, scores, largest(simd, scores), weights).recip();
                             weights.iter_mut().for_each(|weight| *weight *= factor);
                             beyond.fill(0.0);
                         }

@@ -54,8 +54,8 @@ struct State<S> {
     team: Team<Scratch>,
     /// By [`CacheId`], with a stream per slot.
     caches: Vec<Cache<S>>,
-    /// For attention without a cache, with a stream per segment.
-    own_keys: Cache<S>,
+    /// For attention without a cache, ordinary and sensitive, with a stream per segment.
+    own_keys: [Cache<S>; 2],
     angles: Vec<Angles>,
     moments: Aligned,
 }
@@ -79,7 +79,7 @@ impl<S: Simd> Cpu<S> {
         let format = |kind| if kind == CacheKind::Fixed { written_once } else { Precision::F32 };
         let caches = plan.caches.iter().map(|cache| Cache::new(format(cache.kind))).collect();
         let state =
-            State { team, caches, own_keys: Cache::new(written_once), angles: Vec::new(), moments: Aligned::default() };
+            State { team, caches, own_keys: [written_once, Precision::F32].map(Cache::new), angles: Vec::new(), moments: Aligned::default() };
         Ok(Self { simd, plan: plan.clone(), weights, buffers: Vec::new(), state, serial: 0 })
     }
 }
@@ -91,7 +91,7 @@ impl<S: Simd> Backend for Cpu<S> {
         if let (Some(view), Input::Values(values)) = (program.input, call.input) {
             self.buffers[view.buffer].take(values.len()).copy_from_slice(values);
         }
-        for (_, step) in &program.steps {
+        for (at, (_, step)) in program.steps.iter().enumerate() {
             self.serial += 1;
             let mut written = step.output().map(|view| (view, std::mem::take(&mut self.buffers[view.buffer])));
             let out = written
@@ -99,7 +99,7 @@ impl<S: Simd> Backend for Cpu<S> {
                 .map_or(&mut [][..], |(view, buffer)| buffer.take(layout.rows(view.space) * view.width));
             let (plan, weights, buffers) = (&self.plan, &self.weights, &self.buffers);
             let cx = Context { simd: self.simd, plan, weights, call, layout, buffers, serial: self.serial };
-            self.state.step(&cx, step, out, outputs);
+            self.state.step(&cx, step, &program.steps[..at], out, outputs);
             if let Some((view, buffer)) = written {
                 self.buffers[view.buffer] = buffer;
             }
@@ -118,7 +118,7 @@ impl<S: Simd> Backend for Cpu<S> {
 }
 
 impl<S: Simd> State<S> {
-    fn step(&mut self, cx: &Context<S>, step: &Step, out: &mut [f32], outputs: &mut Outputs) {
+    fn step(&mut self, cx: &Context<S>, step: &Step, earlier: &[(String, Step)], out: &mut [f32], outputs: &mut Outputs) {
         let (simd, team) = (cx.simd, &mut self.team);
         match step {
             Step::Product(step) => product(cx, step, team, out),
@@ -179,7 +179,7 @@ impl<S: Simd> State<S> {
                     attention.weights(query, *head, view.width, team, out)
                 });
             }
-            Step::Choose { logits, suppressed } => cx.choose(logits, suppressed, team, &mut outputs.choices),
+            Step::Choose { logits, suppressed } => cx.choose(logits, cx.rounded_head(earlier, logits), suppressed, team, &mut outputs.choices),
         }
     }
 
@@ -199,7 +199,7 @@ impl<S: Simd> State<S> {
                 Place { stream: span.slot, first, len: cx.layout.cached(id, span.slot) }
             }
         };
-        let (spans, cache) = (cx.layout.spans(rows.space), id.map_or(&mut self.own_keys, |id| &mut self.caches[id.0]));
+        let (spans, cache) = (cx.layout.spans(rows.space), id.map_or(&mut self.own_keys[usize::from(spec.sensitive)], |id| &mut self.caches[id.0]));
         for (segment, &span) in spans.iter().enumerate() {
             cache.admit(place(segment, span).stream, spec.heads.key_value);
         }

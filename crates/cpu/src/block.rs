@@ -6,7 +6,7 @@
 //! instruction also saturates on a pair of products, which bounds the sum of two paired activations by 128.
 //!
 //! For bell-shaped values this gives up about a third of a bit against scaling by the largest value, and nothing
-//! where a block has an outlier. Every instruction set uses the same blocks, so their integer sums are equal.
+//! where a block has an outlier. Instruction sets that sum in 32 bits scale by the largest value alone.
 
 use rten_simd::{
     Isa, Simd as _,
@@ -38,9 +38,17 @@ pub struct Block {
     pub start: i32,
 }
 
-/// Quantises `values`, which fill `blocks`, to meet weights whose zero is stored as `weight_zero`.
+/// Which operand of the product a block is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Weights,
+    /// To meet weights whose zero is stored as this.
+    Activations(i32),
+}
+
+/// Quantises `values`, which fill `blocks`.
 #[inline(always)]
-pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], weight_zero: i32) {
+pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], side: Side) {
     let isa = simd.narrow();
     let (floats, words) = (isa.f32(), isa.i32());
     let values = values.as_chunks::<BLOCK>().0;
@@ -50,15 +58,16 @@ pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], weight_z
         for (half, squares) in values.as_chunks::<{ BLOCK / 2 }>().0.iter().zip(&mut squares) {
             for at in (0..WORDS).step_by(floats.len()) {
                 let (a, b) = (floats.load(&half[at..]), floats.load(&half[WORDS + at..]));
-                // The largest of |a|, |b| and |a + b|.
-                let (sum, larger) = (floats.abs(floats.add(a, b)), floats.max(floats.abs(a), floats.abs(b)));
-                peak = floats.max(peak, floats.max(sum, larger));
+                peak = floats.max(peak, floats.max(floats.abs(a), floats.abs(b)));
+                if S::SUMS_IN_16_BITS && side != Side::Weights {
+                    peak = floats.max(peak, floats.abs(floats.add(a, b)));
+                }
                 *squares = floats.mul_add(a, a, floats.mul_add(b, b, *squares));
             }
         }
         // Floats that are not negative are ordered like their bits.
         let peak = peak.reinterpret_cast::<<S::Narrow as Isa>::I32>().to_array().into_iter().fold(0, i32::max);
-        let norm = larger(floats.sum(squares[0]), floats.sum(squares[1])).sqrt();
+        let norm = if S::SUMS_IN_16_BITS { larger(floats.sum(squares[0]), floats.sum(squares[1])).sqrt() } else { 0.0 };
         let peak = larger(SMALLEST_SCALE, f32::from_bits(peak as u32) * (1.0 / LARGEST_VALUE));
         block.scale = larger(peak, norm * (1.0 / LARGEST_NORM));
     }
@@ -76,6 +85,7 @@ pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], weight_z
             // The sums of both halves share a lane.
             sums = words.add(sums, words.add(words.add(q[0], q[1]), words.shift_left::<16>(words.add(q[2], q[3]))));
         }
+        let Side::Activations(weight_zero) = side else { continue };
         let sums = words.sum(sums);
         let first = i32::from(sums as i16);
         block.start = S::start(-weight_zero * first, -weight_zero * (sums.wrapping_sub(first) >> 16));

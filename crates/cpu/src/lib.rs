@@ -23,6 +23,7 @@ mod attention;
 mod backend;
 mod block;
 mod cache;
+mod choose;
 mod math;
 mod multiply;
 mod panels;

@@ -91,22 +91,25 @@ fn exp2<S: Simd>(x: Floats<S>) -> Floats<S> {
     series.mul_add(fraction, 0.240_222_42).mul_add(fraction, 0.693_147).mul_add(fraction, 1.0).add_exponent(whole)
 }
 
-/// Replaces each value by exp(value - top), where none exceeds `top`, and returns their sum.
+/// Writes exp(score - top) to `weights` for each of `scores`, none far above `top`, and returns their sum.
 #[inline(always)]
-pub fn exponentiate<S: Simd>(simd: S, values: &mut [f32], top: f32) -> f32 {
-    let mut total = Floats::splat(simd, 0.0);
+pub fn exponentiate<S: Simd>(simd: S, scores: &[f32], top: f32, weights: &mut [f32]) -> f32 {
+    let (whole, mut total) = (scores.len() / S::LANES * S::LANES, Floats::splat(simd, 0.0));
+    for (scores, weights) in scores.chunks_exact(S::LANES).zip(weights.chunks_exact_mut(S::LANES)) {
+        let weight = exp2((Floats::load(simd, scores) - top) * LOG2_E);
+        weight.store(weights);
+        total = total + weight;
+    }
+    let rest = &mut weights[whole..];
+    rest.copy_from_slice(&scores[whole..]);
     map(
         simd,
-        values,
-        f32::NEG_INFINITY,
+        rest,
+        top,
         #[inline(always)]
-        |x| {
-            let power = exp2((x - top) * LOG2_E);
-            total = total + power;
-            power
-        },
+        |x| exp2((x - top) * LOG2_E),
     );
-    total.sum()
+    total.sum() + rest.iter().sum::<f32>()
 }
 
 /// x times the normal distribution function, whose tail is formula 7.1.26 of Abramowitz and Stegun.
@@ -188,7 +191,7 @@ mod tests {
             }
             let arguments: Vec<f32> = (0..6001).map(|step| step as f32 * -0.01).collect();
             let mut found = arguments.clone();
-            let total = with_token!(set.0, simd => exponentiate(simd, &mut found, 0.0));
+            let total = with_token!(set.0, simd => exponentiate(simd, &arguments, 0.0, &mut found));
             assert!(arguments.iter().zip(found).all(|(x, found)| (found / x.exp() - 1.0).abs() < 5e-6));
             assert!((total - 100.5008).abs() < 1e-3, "{total}");
         }

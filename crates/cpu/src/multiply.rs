@@ -9,7 +9,7 @@ use rten_simd::{
 };
 
 use crate::{
-    block::{BLOCK, Block, NIBBLE_ZERO, WORDS, quantise},
+    block::{BLOCK, Block, NIBBLE_ZERO, Side, WORDS, quantise},
     panels::{Aligned, Panels, is_integer, units},
     simd::{Floats, Simd},
 };
@@ -53,7 +53,7 @@ impl Activations {
         for row in 0..rows {
             fill(row, &mut floats[if integer { 0 } else { row * depth }..][..depth]);
             if integer {
-                quantise(simd, floats, &mut self.blocks[row * count..][..count], weight_zero);
+                quantise(simd, floats, &mut self.blocks[row * count..][..count], Side::Activations(weight_zero));
             }
         }
     }
@@ -70,34 +70,41 @@ impl Activations {
     ) {
         let (units, unit_words) =
             (units(shape.format, start..start + self.depth), Panels::<S>::unit_words(shape.format));
-        let (stride, most) =
-            (panels.len() * Panels::<S>::WIDTH, if is_integer(shape.format) { S::INTEGER_ROWS } else { FLOAT_ROWS });
-        simd.enter(
-            #[inline(always)]
-            || {
-                for (at, panel) in panels.enumerate() {
-                    let panel = &words[panel * shape.stride..][units.start * unit_words..units.end * unit_words];
-                    for first in (0..self.rows).step_by(most) {
-                        let tile = Tile {
-                            simd,
-                            left: self,
-                            first,
-                            panel,
-                            out: &mut out[first * stride + at * Panels::<S>::WIDTH..],
-                            stride,
-                        };
-                        match most.min(self.rows - first) {
-                            1 => tile.run::<1>(shape.format),
-                            2 => tile.run::<2>(shape.format),
-                            3 => tile.run::<3>(shape.format),
-                            4 => tile.run::<4>(shape.format),
-                            5 => tile.run::<5>(shape.format),
-                            _ => tile.run::<6>(shape.format),
+        let (within, stride) = (units.start * unit_words..units.end * unit_words, panels.len() * Panels::<S>::WIDTH);
+        // Each format has a function to itself, so that the choice is made once and not for every tile.
+        macro_rules! sweep {
+            ($kernel:ident, $narrow:literal, $most:expr) => {
+                simd.enter(
+                    #[inline(always)]
+                    || {
+                        for (at, panel) in panels.enumerate() {
+                            let panel = &words[panel * shape.stride..][within.clone()];
+                            let mut first = 0;
+                            while first < self.rows {
+                                let out = &mut out[first * stride + at * Panels::<S>::WIDTH..];
+                                let tile = Tile { simd, left: self, first, panel, out, stride };
+                                match self.rows - first {
+                                    rest if rest >= $most && $most == 6 => tile.$kernel::<6, $narrow>(),
+                                    rest if rest >= $most || rest == 4 => tile.$kernel::<4, $narrow>(),
+                                    1 => tile.$kernel::<1, $narrow>(),
+                                    2 => tile.$kernel::<2, $narrow>(),
+                                    5 if $most == 6 => tile.$kernel::<5, $narrow>(),
+                                    _ => tile.$kernel::<3, $narrow>(),
+                                }
+                                first += $most;
+                            }
                         }
-                    }
-                }
-            },
-        );
+                    },
+                )
+            };
+        }
+        const { assert!(S::INTEGER_ROWS == 4 || S::INTEGER_ROWS == 6) };
+        match shape.format {
+            Precision::F32 => sweep!(floats, false, FLOAT_ROWS),
+            Precision::Bf16 => sweep!(floats, true, FLOAT_ROWS),
+            Precision::Int8 => sweep!(integers, false, S::INTEGER_ROWS),
+            Precision::Int4 => sweep!(integers, true, S::INTEGER_ROWS),
+        }
     }
 }
 
@@ -112,23 +119,12 @@ struct Tile<'a, S> {
 }
 
 impl<S: Simd> Tile<'_, S> {
-    #[inline(always)]
-    fn run<const ROWS: usize>(self, format: Precision) {
-        match format {
-            Precision::F32 => self.floats::<ROWS, false>(),
-            Precision::Bf16 => self.floats::<ROWS, true>(),
-            Precision::Int8 if ROWS <= S::INTEGER_ROWS => self.integers::<ROWS, false>(),
-            Precision::Int4 if ROWS <= S::INTEGER_ROWS => self.integers::<ROWS, true>(),
-            _ => unreachable!("integer tiles have at most INTEGER_ROWS rows"),
-        }
-    }
-
     /// This tile's rows of `items`, which has `len` in each row.
     #[inline(always)]
     fn rows<'i, T, const ROWS: usize>(&self, items: &'i [T], len: usize) -> [&'i [T]; ROWS] {
-        let mut rows = [&items[..len]; ROWS];
-        for (at, row) in rows.iter_mut().enumerate() {
-            *row = &items[(self.first + at) * len..][..len];
+        let (mut rows, mut rest) = ([&items[..len]; ROWS], &items[self.first * len..]);
+        for row in &mut rows {
+            (*row, rest) = rest.split_at(len);
         }
         rows
     }
@@ -241,12 +237,14 @@ mod tests {
             for (left_sign, right_sign) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0)] {
                 let [left, right] =
                     [left_sign, right_sign].map(|sign| values.iter().map(|v| v * sign).collect::<Vec<_>>());
-                let exact_integers = dot(crate::simd::Portable, &left, &right);
-                assert!((exact_integers - left_sign * right_sign * squares).abs() <= 0.03 * squares);
                 for set in InstructionSet::available() {
                     let found = with_token!(set.0, simd => dot(simd, &left, &right));
-                    // An overflow would be off by twice the whole sum; a tie rounded the other way, by far less.
-                    assert!((found - exact_integers).abs() <= 0.03 * squares, "{}: {values:?}", set.name());
+                    // An overflow would be off by twice the whole sum; rounding, by far less.
+                    assert!(
+                        (found - left_sign * right_sign * squares).abs() <= 0.03 * squares,
+                        "{}: {values:?}",
+                        set.name()
+                    );
                 }
             }
         }

@@ -14,7 +14,7 @@ use std::{marker::PhantomData, ops::Range};
 use antiphon_graph::Precision;
 
 use crate::{
-    block::{BLOCK, Block, WORDS, quantise, quantise_nibbles},
+    block::{BLOCK, Block, Side, WORDS, quantise, quantise_nibbles},
     simd::Simd,
 };
 
@@ -94,7 +94,7 @@ impl<S: Simd> Panels<S> {
                     };
                     if self.format == Precision::Int8 {
                         let mut block = [Block::default()];
-                        quantise(simd, values, &mut block, 0);
+                        quantise(simd, values, &mut block, Side::Weights);
                         put(block[0].scale, &block[0].words, S::WEIGHT_ZERO.wrapping_mul(0x0101_0101));
                     } else {
                         let (scale, rows) = quantise_nibbles(values);

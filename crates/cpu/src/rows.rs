@@ -1,13 +1,13 @@
 //! The steps that work row by row.
 
 use antiphon_graph::{
-    Choice, Gather, Index, Input, NormKind, SpaceId,
+    Gather, Index, Input, NormKind, SpaceId,
     plan::{Affine, Source, TableId, View},
 };
 
 use crate::{
     backend::{Context, Scratch},
-    math::{exponentiate, largest, pairwise, spread, sum},
+    math::{pairwise, spread, sum},
     simd::Simd,
     team::{Grid, Team},
 };
@@ -145,31 +145,5 @@ impl<S: Simd> Context<'_, S> {
                 self.normalise(values, mean, variance, affine);
             },
         );
-    }
-
-    pub fn choose(&self, logits: &View, suppressed: &[u32], team: &mut Team<Scratch>, choices: &mut [Choice]) {
-        team.tiles(choices, Grid::rows(1, 1), |mut tile, scratch| {
-            let (simd, segment, values) = (self.simd, tile.rows().start, scratch.row.take(logits.width));
-            values.copy_from_slice(self.row(logits, segment));
-            for &token in suppressed.iter().chain(self.call.sampling(segment).banned.iter().flatten()) {
-                values.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
-            }
-            tile.row(segment)[0] = simd.enter(
-                #[inline(always)]
-                || {
-                    // Searching stretches first keeps the scalar search short.
-                    const STRETCH: usize = 512;
-                    let (mut start, mut top) = (0, f32::NEG_INFINITY);
-                    for (at, stretch) in values.chunks(STRETCH).enumerate() {
-                        let best = largest(simd, stretch);
-                        if best > top {
-                            (start, top) = (at * STRETCH, best);
-                        }
-                    }
-                    let token = start + values[start..].iter().position(|&logit| logit == top).unwrap_or(0);
-                    Choice { token: token as u32, log_probability: -exponentiate(simd, values, top).ln() }
-                },
-            );
-        });
     }
 }

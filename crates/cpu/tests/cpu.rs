@@ -7,7 +7,8 @@ use std::{
 };
 
 use antiphon_cpu::InstructionSet;
-use antiphon_graph::{Plan, Precision, Session, conformance::cases};
+use antiphon_graph::{Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Segment, Session, conformance::cases};
+use antiphon_weights::{Checkpoint, Tensor};
 
 #[test]
 fn every_instruction_set_and_precision_equals_the_interpreter() {
@@ -21,6 +22,24 @@ fn every_instruction_set_and_precision_equals_the_interpreter() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn an_eight_bit_head_decides_close_calls_exactly() {
+    let (checkpoint, segments) = (Checkpoint::random(2), Vec::from_iter((0..600).map(|slot| Segment { slot, position: 0, len: 1 })));
+    let builder = Builder::new(&checkpoint);
+    let hidden = builder.root().at("norm").norm(builder.input(64).last(), NormKind::Layer, Bias::Yes, 1e-5);
+    let program = builder.program("choose", &[builder.root().at("head").linear(hidden, 12, Bias::Yes).choose(&[3])]);
+    let (graph, input) = (builder.finish().unwrap(), Tensor::seeded(2, "input", &[600, 64]).to_vec());
+    let tokens = |backend| {
+        let mut session = Session::new(&graph, backend);
+        let outputs = session.run(&Call::new(program, &segments, Input::Values(&input))).unwrap();
+        outputs.choices.iter().map(|choice| choice.token).collect::<Vec<_>>()
+    };
+    let expected = tokens(Box::new(Interpreter::new(&graph)));
+    for set in InstructionSet::available() {
+        assert_eq!(tokens(set.load(&Plan::new(&graph), Precision::Int8, 2).unwrap()), expected, "{}", set.name());
     }
 }
 

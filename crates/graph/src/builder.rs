@@ -35,7 +35,7 @@ impl<'c> Builder<'c> {
 
     /// The module with the empty path.
     pub fn root(&self) -> Module<'_> {
-        Module { builder: self, path: String::new() }
+        Module { builder: self, path: String::new(), sensitive: false }
     }
 
     /// Rows of `width` channels that each call supplies.
@@ -87,7 +87,7 @@ impl<'c> Builder<'c> {
 
     fn push(&self, op: Op, space: SpaceId, width: usize, path: &str) -> Value<'_> {
         let nodes = &mut self.graph.borrow_mut().nodes;
-        nodes.push(Node { op, space, width, path: path.into() });
+        nodes.push(Node { op, space, width, path: path.into(), sensitive: false });
         Value { builder: self, id: nodes.len() - 1, space, width }
     }
 
@@ -103,13 +103,20 @@ impl<'c> Builder<'c> {
 pub struct Module<'b> {
     builder: &'b Builder<'b>,
     path: String,
+    sensitive: bool,
 }
 
 impl<'b> Module<'b> {
     /// A child module.
     pub fn at(&self, name: impl Display) -> Self {
         let path = if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) };
-        Self { builder: self.builder, path }
+        Self { path, ..*self }
+    }
+
+    /// Marks the products and attention under this module as ones whose rounding errors the model amplifies, so
+    /// that they stay in floating point at every precision.
+    pub fn sensitive(self, sensitive: bool) -> Self {
+        Self { sensitive, ..self }
     }
 
     /// The builder that this module records into.
@@ -136,7 +143,9 @@ impl<'b> Module<'b> {
 
     fn product(&self, x: Value<'b>, shape: &[usize], bias: Bias) -> Value<'b> {
         let op = Op::Linear(x.id, Matrix::new(self.tensor("weight", shape)), self.bias(bias, shape[0]));
-        self.builder.push(op, x.space, shape[0], &self.path)
+        let product = self.builder.push(op, x.space, shape[0], &self.path);
+        self.builder.graph.borrow_mut().nodes[product.id].sensitive = self.sensitive;
+        product
     }
 
     /// `nn.Linear` to `width` channels.
@@ -175,7 +184,7 @@ impl<'b> Module<'b> {
                 assert!(spec.rope.is_none() && spec.reach == Reach::ALL, "{}", self.path);
             }
         }
-        let op = Op::Attention(query.id, keys.map(|x| x.id), spec.clone());
+        let op = Op::Attention(query.id, keys.map(|x| x.id), AttentionSpec { sensitive: self.sensitive, ..spec.clone() });
         self.builder.push(op, query.space, query.width, &self.path)
     }
 

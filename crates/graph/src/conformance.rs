@@ -215,7 +215,7 @@ fn encoder_attention(builder: &Builder, script: &mut Script) {
     let plain = AttentionSpec::new(heads);
     let rotated = AttentionSpec { rope: Some(script.rope(heads)), ..plain.clone() };
     let windowed = AttentionSpec { reach: Reach { back: Some(15), ahead: Some(3) }, ..rotated.clone() };
-    let results = [plain, rotated, windowed].map(|spec| root.attend(q, Keys::Own(k, v), &spec));
+    let results = [(plain.clone(), true), (plain, false), (rotated, false), (windowed, false)].map(|(spec, sensitive)| root.clone().sensitive(sensitive).attend(q, Keys::Own(k, v), &spec));
     script.batches(builder.program("attention", &results), 48, 1);
 }
 

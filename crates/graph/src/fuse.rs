@@ -168,12 +168,13 @@ impl<'a> Fuser<'a> {
             }
             joined
         };
+        let sensitive = cluster.linears.iter().any(|&id| self.graph.nodes[id].sensitive);
         let reads_input = matches!(self.op(source.view.buffer), Op::Input) && source.norm.is_none();
         Step::Product(Product {
             source,
             weight: WeightId(intern(
                 &mut self.plan.weights,
-                Weight { matrix, gated: cluster.gate.is_some(), reads_input },
+                Weight { matrix, gated: cluster.gate.is_some(), reads_input, sensitive },
             )),
             bias: has_bias.then(|| self.vector(bias)),
             activation: cluster.activation,

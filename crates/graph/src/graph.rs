@@ -170,12 +170,14 @@ pub struct AttentionSpec {
     pub rope: Option<Rope>,
     /// The mask.
     pub reach: Reach,
+    /// Keeps [its own](Keys::Own) keys, values and probabilities out of integer formats.
+    pub sensitive: bool,
 }
 
 impl AttentionSpec {
     /// Unmasked attention without positions, scaled by 1 / sqrt(dim).
     pub fn new(heads: Heads) -> Self {
-        Self { heads, scale: (heads.dim as f32).sqrt().recip(), rope: None, reach: Reach::ALL }
+        Self { heads, scale: (heads.dim as f32).sqrt().recip(), rope: None, reach: Reach::ALL, sensitive: false }
     }
 }
 
@@ -288,6 +290,8 @@ pub(crate) struct Node {
     pub width: usize,
     /// The PyTorch module that this node is, or follows.
     pub path: String,
+    /// See [`crate::Module::sensitive`].
+    pub sensitive: bool,
 }
 
 #[derive(Debug, Clone)]

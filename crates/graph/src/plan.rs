@@ -68,12 +68,18 @@ pub struct Weight {
     pub gated: bool,
     /// It reads the program's input, such as a waveform, whose quiet detail rounding would bury.
     pub reads_input: bool,
+    /// See [`crate::Module::sensitive`].
+    pub sensitive: bool,
 }
 
 impl Weight {
     /// The format that this weight and its activations take in a model of the given precision.
     pub fn precision(&self, model: Precision) -> Precision {
-        if self.reads_input { Precision::F32 } else { model }
+        match model {
+            _ if self.reads_input => Precision::F32,
+            Precision::Int8 | Precision::Int4 if self.sensitive => Precision::F32,
+            _ => model,
+        }
     }
 }
 

@@ -84,7 +84,8 @@ fn encoder<'b>(config: &Config, attention: &Attention, encoder: Module<'b>, mel:
     let mut x = x + x.lookup(&[(positions, Index::Position)]);
     for index in 0..config.encoder_layers.0 {
         let layer = encoder.at("layers").at(index);
-        x = x + attention.bidirectional(&layer.at("self_attn"), norm(layer.at("self_attn_layer_norm"), x));
+        // The first attention is the source of two thirds of the encoder's rounding error.
+        x = x + attention.bidirectional(&layer.at("self_attn").sensitive(index == 0), norm(layer.at("self_attn_layer_norm"), x));
         x = x + mlp(
             &layer,
             norm(layer.at("final_layer_norm"), x),

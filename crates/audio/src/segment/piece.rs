@@ -7,6 +7,8 @@ use super::{SECOND, cut};
 const SHORTEST_TO_SPLIT: usize = SECOND * 3 / 2;
 /// Samples that a split keeps between the cut and the first or last speech.
 const SHORTEST_HALF: usize = SECOND * 2 / 5;
+/// Samples from any point of a word within which its edge is sought.
+const LONGEST_WORD: usize = SECOND * 7 / 10;
 
 /// Audio at 16 kHz for one run of a model, which knows where in the file it came from.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +61,35 @@ impl Piece {
         let mut first = self.clone();
         let second = first.split_off(at);
         Some((first, second))
+    }
+
+    /// The samples between two spoken ones, less the words that those belong to: each end moves inwards to a pause,
+    /// or to the quietest point nearby. An end of the piece stays where it is.
+    pub fn between_words(&self, spoken: Range<usize>) -> Range<usize> {
+        let (start, end) = (spoken.start, spoken.end.min(self.samples.len()));
+        let reach = LONGEST_WORD.min(end.saturating_sub(start) / 2);
+        let cut = |stays: Option<usize>, within: Range<usize>| {
+            stays
+                .or_else(|| cut::at_best_pause(self, within.clone(), |_| 1.0))
+                .unwrap_or_else(|| cut::at_quietest(self, within))
+        };
+        if reach == 0 {
+            return end..end;
+        }
+        cut((start == 0).then_some(0), start + reach / 4..start + reach)
+            ..cut((end == self.samples.len()).then_some(end), end - reach..end)
+    }
+
+    /// The piece made of `range` of these samples.
+    pub fn excerpt(&self, range: Range<usize>) -> Piece {
+        let mut head = self.clone();
+        head.split_off(range.end);
+        head.split_off(range.start)
+    }
+
+    /// How many of the samples in `range` hold speech.
+    pub fn speech_in(&self, range: Range<usize>) -> usize {
+        self.speech.iter().map(|speech| (speech.start.max(range.start)..speech.end.min(range.end)).len()).sum()
     }
 
     pub(super) fn starting_at(in_file: usize) -> Self {

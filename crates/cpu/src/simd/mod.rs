@@ -25,10 +25,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// 32-bit lanes in a vector.
     const LANES: usize;
-    /// Rows of an integer tile: as many as leave its sums in registers.
+    /// Rows of an integer tile, 4 or 6: as many as leave its sums in registers.
     const INTEGER_ROWS: usize;
     /// The byte that stands for an 8-bit weight of zero: 128 where [`dot`](Self::dot) reads weights as unsigned.
     const WEIGHT_ZERO: i32;
+    /// Whether a lane of `dot` is two wrapping 16-bit sums, which limits how blocks are scaled.
+    const SUMS_IN_16_BITS: bool = false;
 
     fn isa(self) -> Self::Isa;
     fn narrow(self) -> Self::Narrow;
@@ -62,7 +64,7 @@ impl Simd for Portable {
 
     const NAME: &'static str = "portable";
     const LANES: usize = 4;
-    const INTEGER_ROWS: usize = 2;
+    const INTEGER_ROWS: usize = 4;
     const WEIGHT_ZERO: i32 = 0;
 
     #[inline(always)]

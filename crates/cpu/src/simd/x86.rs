@@ -17,7 +17,6 @@ impl Avx2 {
     }
 }
 
-/// A lane is two wrapping 16-bit sums until `finish`. `block` scales values so that this loses nothing.
 impl Simd for Avx2 {
     type Isa = Avx2Isa;
     type Narrow = Avx2Isa;
@@ -26,6 +25,7 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const INTEGER_ROWS: usize = 4;
     const WEIGHT_ZERO: i32 = 128;
+    const SUMS_IN_16_BITS: bool = true;
 
     #[inline(always)]
     fn isa(self) -> Avx2Isa {
