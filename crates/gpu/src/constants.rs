@@ -33,12 +33,14 @@ pub struct Constants<D: Device> {
     pub vectors: Vec<D::Buffer>,
 }
 
+type ReadRow<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
+
 /// A weight or a table, in the order of its packed rows.
 struct Rows<'a> {
     count: usize,
     depth: usize,
     format: Precision,
-    read: Box<dyn Fn(usize, &mut [f32]) + Sync + 'a>,
+    read: Box<ReadRow<'a>>,
     /// Lets go of the file pages behind some packed rows.
     release: Box<dyn Fn(Range<usize>) + Sync + 'a>,
 }

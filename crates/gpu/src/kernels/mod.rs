@@ -9,8 +9,8 @@
     clippy::collapsible_if,
     clippy::manual_div_ceil,
     clippy::manual_is_multiple_of,
-    clippy::needless_range_loop,
     clippy::too_many_arguments,
+    clippy::unnecessary_unwrap,
     reason = "`#[cube]` code is a subset of Rust, with one argument per buffer"
 )]
 
