@@ -1,6 +1,6 @@
 //! Prints each sentence of a recording with its times.
 //!
-//! `cargo run --release --example transcribe -- samples/hello.m4a [MODEL]`
+//! `cargo run --release --example transcribe -- samples/welcome.m4a [MODEL]`
 
 use antiphon::{Audio, DEFAULT_TRANSCRIPTION_MODEL, Engine, TranscribeOptions};
 

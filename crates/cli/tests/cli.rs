@@ -27,7 +27,8 @@ struct Run {
 fn wav(seed: u64) -> Vec<u8> {
     let (mut rng, len) = (fastrand::Rng::with_seed(seed), 10_000u32);
     let format = [16, 0x0001_0001, 16_000, 32_000, 0x0010_0002u32].map(u32::to_le_bytes);
-    let header = [b"RIFF", &(len + 36).to_le_bytes()[..], b"WAVEfmt ", format.as_flattened(), b"data", &len.to_le_bytes()];
+    let header =
+        [b"RIFF", &(len + 36).to_le_bytes()[..], b"WAVEfmt ", format.as_flattened(), b"data", &len.to_le_bytes()];
     header.concat().into_iter().chain((0..len).map(|_| rng.u8(..))).collect()
 }
 
@@ -39,17 +40,29 @@ impl Home {
         home.write("b.wav", wav(2));
         home.write("hf/hub/models--openai--whisper-base/refs/main", COMMIT);
         for file in ["config.json", "generation_config.json"] {
-            home.write(model.join(file), fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/data/whisper").join(file)).unwrap());
+            home.write(
+                model.join(file),
+                fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/data/whisper").join(file))
+                    .unwrap(),
+            );
         }
         let pieces: serde_json::Map<_, _> = (0..90).map(|id| (format!("Ġ<w{id}>"), json!(id))).collect();
         home.write(model.join("vocab.json"), json!(pieces).to_string());
 
         let checkpoint = Checkpoint::random(1);
         Family::Whisper.recognizer(&model, &checkpoint).unwrap();
-        let tensors: Vec<_> = checkpoint.requested().into_iter().map(|(name, shape)| (Tensor::seeded(1, &name, &shape).to_vec(), name, shape)).collect();
+        let tensors: Vec<_> = checkpoint
+            .requested()
+            .into_iter()
+            .map(|(name, shape)| (Tensor::seeded(1, &name, &shape).to_vec(), name, shape))
+            .collect();
         let mut index = serde_json::Map::new();
-        for (shard, tensors) in ["one.safetensors", "two.safetensors"].into_iter().zip(tensors.chunks(tensors.len().div_ceil(2))) {
-            let views = tensors.iter().map(|(values, name, shape)| (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap()));
+        for (shard, tensors) in
+            ["one.safetensors", "two.safetensors"].into_iter().zip(tensors.chunks(tensors.len().div_ceil(2)))
+        {
+            let views = tensors.iter().map(|(values, name, shape)| {
+                (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+            });
             home.write(model.join(shard), safetensors::serialize(views, None).unwrap());
             index.extend(tensors.iter().map(|(_, name, _)| (name.clone(), json!(shard))));
         }
@@ -104,11 +117,18 @@ fn every_format_carries_the_same_text() {
     assert_eq!(home.ok("transcribe --whole -"), text);
 
     let record = home.json("transcribe --whole a.wav --format json --word-timestamps");
-    assert_eq!((&record["file"], &record["text"], &record["duration"]), (&json!("a.wav"), &json!(text.trim()), &json!(0.313)));
+    assert_eq!(
+        (&record["file"], &record["text"], &record["duration"]),
+        (&json!("a.wav"), &json!(text.trim()), &json!(0.313))
+    );
     let words = record["segments"].as_array().unwrap().iter().flat_map(|segment| segment["words"].as_array().unwrap());
     assert!(words.map(|word| word["text"].as_str().unwrap()).eq(text.split_whitespace()));
 
-    let lines: Vec<Value> = home.ok("transcribe --whole a.wav b.wav --format jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let lines: Vec<Value> = home
+        .ok("transcribe --whole a.wav b.wav --format jsonl")
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
     assert_eq!((&lines[0]["text"], &lines[1]["file"]), (&record["text"], &json!("b.wav")));
     assert_eq!(home.json("transcribe --whole a.wav b.wav --format json"), json!(lines));
 
@@ -126,7 +146,11 @@ fn a_broken_file_fails_alone() {
     let files: Vec<Value> = serde_json::from_str(&run.out).unwrap();
     assert!(files.iter().map(|file| &file["file"]).eq(["a.wav", "cut.wav", "b.wav"].iter()));
     let starts = ["error: notes.wav: not audio", "error: missing.wav: cannot read", "warning: cut.wav: "];
-    assert!(run.err.lines().count() == 3 && run.err.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{}", run.err);
+    assert!(
+        run.err.lines().count() == 3 && run.err.lines().zip(starts).all(|(line, start)| line.starts_with(start)),
+        "{}",
+        run.err
+    );
     assert_eq!(run.status, 1);
 }
 
@@ -138,7 +162,10 @@ fn a_folder_gives_a_file_for_each_recording() {
     }
     home.ok("transcribe --whole in --format srt -o out/");
     let expected = home.ok("transcribe --whole a.wav --format srt");
-    assert_eq!(["out/x.wav.srt", "out/x.MP3.srt", "out/deep/y.1.srt"].map(|name| home.read(name) == expected), [true; 3]);
+    assert_eq!(
+        ["out/x.wav.srt", "out/x.MP3.srt", "out/deep/y.1.srt"].map(|name| home.read(name) == expected),
+        [true; 3]
+    );
     assert_eq!(fs::read_dir(home.0.path().join("out")).unwrap().count(), 3);
 }
 
@@ -176,14 +203,27 @@ fn failures_have_one_line_and_the_right_status() {
         ("transcribe a.wav -o no/such/folder.txt", 1, "cannot write"),
         ("transcribe hf", 1, "no recordings"),
         ("transcribe --whole long.wav", 1, "longer than"),
-        (if cfg!(target_os = "macos") { "transcribe a.wav --device dx12" } else { "transcribe a.wav --device metal" }, 1, " device: "),
+        (
+            if cfg!(target_os = "macos") {
+                "transcribe a.wav --device dx12"
+            } else {
+                "transcribe a.wav --device metal"
+            },
+            1,
+            " device: ",
+        ),
         ("transcribe a.wav --language klingon", 2, "one of de en"),
         ("transcribe a.wav b.wav --format srt", 2, "-o FOLDER/"),
         ("transcribe a.wav --word-timestamps", 2, "json"),
         ("transcribe - -", 2, "only once"),
     ] {
         let run = home.run(line);
-        assert!(run.status == status && run.err.contains(cause) && run.err.lines().count() == 1, "{line}: {} {}", run.status, run.err);
+        assert!(
+            run.status == status && run.err.contains(cause) && run.err.lines().count() == 1,
+            "{line}: {} {}",
+            run.status,
+            run.err
+        );
     }
     assert_eq!(home.run("transcribe a.wav --threads 0").status, 2);
 }
@@ -201,10 +241,15 @@ fn timings_and_benchmarks_are_json() {
     let home = Home::new();
     let run = home.run("transcribe --whole a.wav --timings --device cpu --language de-AT --translate");
     let timings: Value = serde_json::from_str(run.err.lines().last().unwrap()).unwrap();
-    assert!([&timings["load_s"], &timings["run_s"], &timings["stages"]["encode_s"]].iter().all(|seconds| seconds.is_f64()));
+    assert!(
+        [&timings["load_s"], &timings["run_s"], &timings["stages"]["encode_s"]].iter().all(|seconds| seconds.is_f64())
+    );
     assert_eq!(timings["precision"], "int8");
 
-    home.write("configs/config.json", fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/data/moonshine/config.json")).unwrap());
+    home.write(
+        "configs/config.json",
+        fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/data/moonshine/config.json")).unwrap(),
+    );
     let bench = home.json("bench transcribe -m configs --random-weights --batch 3 --tokens 5 --runs 2");
     assert_eq!([&bench["clips"], &bench["tokens"], &bench["runs"]], [3, 15, 2]);
     assert!(bench["median_s"].is_f64() && bench["audio_s"] == 30.0);
@@ -218,5 +263,8 @@ fn models_devices_and_inspect_describe_this_machine() {
     assert!(matches!(on_disk[..], [line] if line.starts_with("whisper-base (default)")), "{models}");
     assert!(home.ok("devices").lines().any(|line| line.starts_with("cpu ")));
     let about = home.ok("inspect openai/whisper-base --tensors");
-    assert!(["de en", "transcribe, translate", " 0 unused", "[48, 80, 3]"].iter().all(|fact| about.contains(fact)), "{about}");
+    assert!(
+        ["de en", "transcribe, translate", " 0 unused", "[48, 80, 3]"].iter().all(|fact| about.contains(fact)),
+        "{about}"
+    );
 }

@@ -78,8 +78,13 @@ impl<S: Simd> Cpu<S> {
         let written_once = if precision == Precision::Int4 { Precision::Int8 } else { precision };
         let format = |kind| if kind == CacheKind::Fixed { written_once } else { Precision::F32 };
         let caches = plan.caches.iter().map(|cache| Cache::new(format(cache.kind))).collect();
-        let state =
-            State { team, caches, own_keys: [written_once, Precision::F32].map(Cache::new), angles: Vec::new(), moments: Aligned::default() };
+        let state = State {
+            team,
+            caches,
+            own_keys: [written_once, Precision::F32].map(Cache::new),
+            angles: Vec::new(),
+            moments: Aligned::default(),
+        };
         Ok(Self { simd, plan: plan.clone(), weights, buffers: Vec::new(), state, serial: 0 })
     }
 }
@@ -118,7 +123,14 @@ impl<S: Simd> Backend for Cpu<S> {
 }
 
 impl<S: Simd> State<S> {
-    fn step(&mut self, cx: &Context<S>, step: &Step, earlier: &[(String, Step)], out: &mut [f32], outputs: &mut Outputs) {
+    fn step(
+        &mut self,
+        cx: &Context<S>,
+        step: &Step,
+        earlier: &[(String, Step)],
+        out: &mut [f32],
+        outputs: &mut Outputs,
+    ) {
         let (simd, team) = (cx.simd, &mut self.team);
         match step {
             Step::Product(step) => product(cx, step, team, out),
@@ -179,7 +191,9 @@ impl<S: Simd> State<S> {
                     attention.weights(query, *head, view.width, team, out)
                 });
             }
-            Step::Choose { logits, suppressed } => cx.choose(logits, cx.rounded_head(earlier, logits), suppressed, team, &mut outputs.choices),
+            Step::Choose { logits, suppressed } => {
+                cx.choose(logits, cx.rounded_head(earlier, logits), suppressed, team, &mut outputs.choices)
+            }
         }
     }
 
@@ -199,7 +213,10 @@ impl<S: Simd> State<S> {
                 Place { stream: span.slot, first, len: cx.layout.cached(id, span.slot) }
             }
         };
-        let (spans, cache) = (cx.layout.spans(rows.space), id.map_or(&mut self.own_keys[usize::from(spec.sensitive)], |id| &mut self.caches[id.0]));
+        let (spans, cache) = (
+            cx.layout.spans(rows.space),
+            id.map_or(&mut self.own_keys[usize::from(spec.sensitive)], |id| &mut self.caches[id.0]),
+        );
         for (segment, &span) in spans.iter().enumerate() {
             cache.admit(place(segment, span).stream, spec.heads.key_value);
         }

@@ -34,32 +34,45 @@ impl<'a, S: Simd> Context<'a, S> {
         (head.out == *logits && !is_output && is_integer(self.weights.get(head.weight).0.format)).then_some(head)
     }
 
-    pub fn choose(&self, logits: &View, head: Option<&Product>, suppressed: &[u32], team: &mut Team<Scratch>, choices: &mut [Choice]) {
+    pub fn choose(
+        &self,
+        logits: &View,
+        head: Option<&Product>,
+        suppressed: &[u32],
+        team: &mut Team<Scratch>,
+        choices: &mut [Choice],
+    ) {
         team.tiles(choices, Grid::rows(1, 1), |mut tile, scratch| {
             let (simd, segment, values) = (self.simd, tile.rows().start, scratch.row.take(logits.width));
             values.copy_from_slice(self.row(logits, segment));
             for &token in suppressed.iter().chain(self.call.sampling(segment).banned.iter().flatten()) {
                 values.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
             }
-            tile.row(segment)[0] = simd.enter(#[inline(always)] || {
-                let (mut found, top) = ([0; MOST_CONTENDERS + 1], largest(simd, values));
-                let mut count = at_least(simd, values, top - CLOSE, &mut found);
-                if let (Some(head), 2..=MOST_CONTENDERS) = (head, count) {
-                    let matrix = &self.plan.weights[head.weight.0].matrix;
-                    let (hidden, weights) = scratch.sums.take(2 * matrix.depth()).split_at_mut(matrix.depth());
-                    self.read_source(&head.source, logits.space, segment, hidden);
-                    for &token in &found[..count] {
-                        matrix.read_row(token, weights);
-                        pairwise(weights, hidden, |weight, hidden| weight * hidden);
-                        values[token] = sum(simd, weights) + head.bias.map_or(0.0, |bias| self.plan.vectors[bias.0][token]);
+            tile.row(segment)[0] = simd.enter(
+                #[inline(always)]
+                || {
+                    let (mut found, top) = ([0; MOST_CONTENDERS + 1], largest(simd, values));
+                    let mut count = at_least(simd, values, top - CLOSE, &mut found);
+                    if let (Some(head), 2..=MOST_CONTENDERS) = (head, count) {
+                        let matrix = &self.plan.weights[head.weight.0].matrix;
+                        let (hidden, weights) = scratch.sums.take(2 * matrix.depth()).split_at_mut(matrix.depth());
+                        self.read_source(&head.source, logits.space, segment, hidden);
+                        for &token in &found[..count] {
+                            matrix.read_row(token, weights);
+                            pairwise(weights, hidden, |weight, hidden| weight * hidden);
+                            values[token] =
+                                sum(simd, weights) + head.bias.map_or(0.0, |bias| self.plan.vectors[bias.0][token]);
+                        }
+                    } else if count > 1 {
+                        count = at_least(simd, values, top, &mut found[..1]);
                     }
-                } else if count > 1 {
-                    count = at_least(simd, values, top, &mut found[..1]);
-                }
-                let token = found[..count].iter().fold(found[0], |best, &token| if values[token] > values[best] { token } else { best });
-                let total = exponentiate(simd, values, values[token], scratch.sums.take(logits.width));
-                Choice { token: token as u32, log_probability: -total.ln() }
-            });
+                    let token = found[..count]
+                        .iter()
+                        .fold(found[0], |best, &token| if values[token] > values[best] { token } else { best });
+                    let total = exponentiate(simd, values, values[token], scratch.sums.take(logits.width));
+                    Choice { token: token as u32, log_probability: -total.ln() }
+                },
+            );
         });
     }
 }

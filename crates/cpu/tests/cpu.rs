@@ -7,7 +7,9 @@ use std::{
 };
 
 use antiphon_cpu::InstructionSet;
-use antiphon_graph::{Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Segment, Session, conformance::cases};
+use antiphon_graph::{
+    Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Segment, Session, conformance::cases,
+};
 use antiphon_weights::{Checkpoint, Tensor};
 
 #[test]
@@ -27,7 +29,8 @@ fn every_instruction_set_and_precision_equals_the_interpreter() {
 
 #[test]
 fn an_eight_bit_head_decides_close_calls_exactly() {
-    let (checkpoint, segments) = (Checkpoint::random(2), Vec::from_iter((0..600).map(|slot| Segment { slot, position: 0, len: 1 })));
+    let (checkpoint, segments) =
+        (Checkpoint::random(2), Vec::from_iter((0..600).map(|slot| Segment { slot, position: 0, len: 1 })));
     let builder = Builder::new(&checkpoint);
     let hidden = builder.root().at("norm").norm(builder.input(64).last(), NormKind::Layer, Bias::Yes, 1e-5);
     let program = builder.program("choose", &[builder.root().at("head").linear(hidden, 12, Bias::Yes).choose(&[3])]);

@@ -184,7 +184,8 @@ impl<'b> Module<'b> {
                 assert!(spec.rope.is_none() && spec.reach == Reach::ALL, "{}", self.path);
             }
         }
-        let op = Op::Attention(query.id, keys.map(|x| x.id), AttentionSpec { sensitive: self.sensitive, ..spec.clone() });
+        let op =
+            Op::Attention(query.id, keys.map(|x| x.id), AttentionSpec { sensitive: self.sensitive, ..spec.clone() });
         self.builder.push(op, query.space, query.width, &self.path)
     }
 

@@ -174,6 +174,8 @@ fn products(builder: &Builder, script: &mut Script) {
     let (width, inner) = (script.pick(&[20, 64, 100, 288]), script.pick(&[36, 96, 250]));
     let (at, input) = (|name| builder.root().at(name), builder.input(width));
     let x = at("in").linear(input, width, Bias::No).activate(Activation::Tanh);
+    // Seven values are too few to average out the rounding of a long chain, so these read an early one.
+    let early = x;
     let hidden = at("fc1").linear(at("ln1").norm(x, NormKind::Layer, Bias::Yes, 1e-5), inner, Bias::Yes);
     let x = x + at("fc2").linear(hidden.activate(Activation::Gelu), width, Bias::Yes);
     let (value, gate) =
@@ -182,7 +184,7 @@ fn products(builder: &Builder, script: &mut Script) {
     let normed = at("rms").norm(x, NormKind::Rms, Bias::No, 1e-6);
     let gate = at("gate").linear(normed, width, Bias::No).activate(Activation::Silu);
     let x = gate * at("up").linear(normed, width, Bias::Yes) + x;
-    let (left, right) = (at("left").linear(x, 7, Bias::Yes), at("right").linear(x, 33, Bias::No));
+    let (left, right) = (at("left").linear(early, 7, Bias::Yes), at("right").linear(early, 33, Bias::No));
     script.batches(builder.program("products", &[x, left, right]), width, 1);
 }
 
@@ -215,7 +217,8 @@ fn encoder_attention(builder: &Builder, script: &mut Script) {
     let plain = AttentionSpec::new(heads);
     let rotated = AttentionSpec { rope: Some(script.rope(heads)), ..plain.clone() };
     let windowed = AttentionSpec { reach: Reach { back: Some(15), ahead: Some(3) }, ..rotated.clone() };
-    let results = [(plain.clone(), true), (plain, false), (rotated, false), (windowed, false)].map(|(spec, sensitive)| root.clone().sensitive(sensitive).attend(q, Keys::Own(k, v), &spec));
+    let results = [(plain.clone(), true), (plain, false), (rotated, false), (windowed, false)]
+        .map(|(spec, sensitive)| root.clone().sensitive(sensitive).attend(q, Keys::Own(k, v), &spec));
     script.batches(builder.program("attention", &results), 48, 1);
 }
 

@@ -77,7 +77,7 @@ impl Weight {
     pub fn precision(&self, model: Precision) -> Precision {
         match model {
             _ if self.reads_input => Precision::F32,
-            Precision::Int8 | Precision::Int4 if self.sensitive => Precision::F32,
+            Precision::Int8 | Precision::Int4 if self.sensitive => Precision::Bf16,
             _ => model,
         }
     }

@@ -38,6 +38,14 @@ struct Config {
     eos_token_id: u32,
 }
 
+impl Config {
+    /// In 8 bits throughout, Whisper tiny makes measurably more word errors than in f32, and wider models do not.
+    /// Most of its rounding error comes from the encoder's first attention and from the decoder's layers.
+    fn is_fragile(&self) -> bool {
+        self.d_model.0 < 512
+    }
+}
+
 #[derive(Deserialize)]
 struct Generation {
     no_timestamps_token_id: u32,
@@ -84,8 +92,10 @@ fn encoder<'b>(config: &Config, attention: &Attention, encoder: Module<'b>, mel:
     let mut x = x + x.lookup(&[(positions, Index::Position)]);
     for index in 0..config.encoder_layers.0 {
         let layer = encoder.at("layers").at(index);
-        // The first attention is the source of two thirds of the encoder's rounding error.
-        x = x + attention.bidirectional(&layer.at("self_attn").sensitive(index == 0), norm(layer.at("self_attn_layer_norm"), x));
+        x = x + attention.bidirectional(
+            &layer.at("self_attn").sensitive(config.is_fragile() && index == 0),
+            norm(layer.at("self_attn_layer_norm"), x),
+        );
         x = x + mlp(
             &layer,
             norm(layer.at("final_layer_norm"), x),
@@ -110,7 +120,7 @@ fn decoder<'b>(
     ]);
     let mut crosses = Vec::new();
     for index in 0..config.decoder_layers.0 {
-        let layer = decoder.at("layers").at(index);
+        let layer = decoder.at("layers").at(index).sensitive(config.is_fragile());
         x = x + attention.causal(&layer.at("self_attn"), norm(layer.at("self_attn_layer_norm"), x));
         let (heard, cross) =
             attention.cross(&layer.at("encoder_attn"), norm(layer.at("encoder_attn_layer_norm"), x), memory);

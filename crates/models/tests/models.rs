@@ -7,7 +7,9 @@ use std::{
 };
 
 use antiphon_cpu::InstructionSet;
-use antiphon_graph::{Call, Input, Interpreter, Outputs, Plan, Precision, ProgramId, Segment, Session, conformance::relative_error};
+use antiphon_graph::{
+    Call, Input, Interpreter, Outputs, Plan, Precision, ProgramId, Segment, Session, conformance::relative_error,
+};
 use antiphon_models::{Family, Recognizer};
 use antiphon_weights::{Checkpoint, Tensor, read_json};
 use serde::Deserialize;
@@ -61,14 +63,18 @@ fn features(model: &Recognizer, seed: u64, samples: usize) -> Vec<f32> {
 
 /// Runs `program` on `(slot, features)` pairs.
 fn hear(session: &mut Session, model: &Recognizer, program: ProgramId, clips: &[(usize, &[f32])]) -> Outputs {
-    let segments: Vec<_> = clips.iter().map(|&(slot, rows)| Segment { slot, position: 0, len: rows.len() / model.front_end.width() }).collect();
+    let segments: Vec<_> = clips
+        .iter()
+        .map(|&(slot, rows)| Segment { slot, position: 0, len: rows.len() / model.front_end.width() })
+        .collect();
     let values: Vec<f32> = clips.iter().flat_map(|(_, rows)| *rows).copied().collect();
     session.run(&Call::new(program, &segments, Input::Values(&values))).unwrap().clone()
 }
 
 /// Runs `program` on `(slot, position, tokens)` triples.
 fn read(session: &mut Session, program: ProgramId, texts: &[(usize, usize, &[u32])]) -> Outputs {
-    let segments: Vec<_> = texts.iter().map(|&(slot, position, tokens)| Segment { slot, position, len: tokens.len() }).collect();
+    let segments: Vec<_> =
+        texts.iter().map(|&(slot, position, tokens)| Segment { slot, position, len: tokens.len() }).collect();
     let tokens: Vec<u32> = texts.iter().flat_map(|(_, _, tokens)| *tokens).copied().collect();
     session.run(&Call::new(program, &segments, Input::Tokens(&tokens))).unwrap().clone()
 }
@@ -81,7 +87,11 @@ fn values_equal_those_of_transformers() {
         let model = describe(&folder, &Checkpoint::random(expected.seed)).unwrap();
         let (programs, features) = (model.programs, features(&model, expected.seed, expected.samples));
         let mut sessions = vec![("CPU", on_cpu(&model, Precision::F32))];
-        sessions.extend(full_size.is_none().then(|| ("interpreter", Session::new(&model.graph, Box::new(Interpreter::new(&model.graph))))));
+        sessions.extend(
+            full_size
+                .is_none()
+                .then(|| ("interpreter", Session::new(&model.graph, Box::new(Interpreter::new(&model.graph))))),
+        );
         for (backend, session) in &mut sessions {
             let name = |part| format!("{} on the {backend}: {part}", folder.file_name().unwrap().display());
             let hidden = hear(session, &model, programs.hidden, &[(0, &features)]).values.remove(0);
@@ -101,7 +111,9 @@ fn values_equal_those_of_transformers() {
             // The released Whispers list other heads than the last.
             if full_size.is_none() {
                 let weights = read(session, programs.align, &[(0, 0, &expected.tokens)]).values.pop().unwrap();
-                let rows = weights.chunks(model.alignment.span).flat_map(|row| row.iter().copied().filter(|&weight| weight > 0.0));
+                let rows = weights
+                    .chunks(model.alignment.span)
+                    .flat_map(|row| row.iter().copied().filter(|&weight| weight > 0.0));
                 expected.last_head.check(&rows.collect::<Vec<_>>(), &name("cross-attention"));
             }
         }
@@ -111,8 +123,12 @@ fn values_equal_those_of_transformers() {
 #[test]
 fn batches_chunks_and_reused_slots_change_nothing() {
     for folder in folders(&data()) {
-        for (precision, seed) in [Precision::F32, Precision::Int8].into_iter().flat_map(|precision| (0..5).map(move |seed| (precision, seed))) {
-            let (model, mut rng) = (describe(&folder, &Checkpoint::random(seed)).unwrap(), fastrand::Rng::with_seed(seed));
+        for (precision, seed) in [Precision::F32, Precision::Int8]
+            .into_iter()
+            .flat_map(|precision| (0..5).map(move |seed| (precision, seed)))
+        {
+            let (model, mut rng) =
+                (describe(&folder, &Checkpoint::random(seed)).unwrap(), fastrand::Rng::with_seed(seed));
             let clips: Vec<_> = (0..4).map(|clip| features(&model, clip, rng.usize(1..8000))).collect();
             let texts: Vec<Vec<u32>> = (0..4).map(|_| (0..rng.usize(2..20)).map(|_| rng.u32(..90)).collect()).collect();
             let alone = |(clip, text): (&Vec<f32>, &Vec<u32>)| {
@@ -127,9 +143,16 @@ fn batches_chunks_and_reused_slots_change_nothing() {
                 rng.shuffle(&mut slots);
                 let cuts: Vec<_> = texts.iter().map(|text| rng.usize(1..text.len())).collect();
                 hear(&mut session, &model, model.programs.encode, &[0, 1, 2, 3].map(|at| (slots[at], &clips[at][..])));
-                read(&mut session, model.programs.decode, &[0, 1, 2, 3].map(|at| (slots[at], 0, &texts[at][..cuts[at]])));
+                read(
+                    &mut session,
+                    model.programs.decode,
+                    &[0, 1, 2, 3].map(|at| (slots[at], 0, &texts[at][..cuts[at]])),
+                );
                 let rest = [0, 1, 2, 3].map(|at| (slots[at], cuts[at], &texts[at][cuts[at]..]));
-                assert!(read(&mut session, model.programs.logits, &rest).values[0] == expected, "{folder:?} {precision:?} {seed}");
+                assert!(
+                    read(&mut session, model.programs.logits, &rest).values[0] == expected,
+                    "{folder:?} {precision:?} {seed}"
+                );
             }
         }
     }
@@ -146,14 +169,16 @@ fn moonshine_asks_for_exactly_the_released_tensors() {
         describe(&shared.join(size), &checkpoint).unwrap();
         let listing = fs::read_to_string(shared.join(size).join("tensors.tsv")).unwrap();
         let rows = listing.lines().skip(1).map(|line| line.split('\t').collect::<Vec<_>>());
-        let released: BTreeMap<_, Vec<usize>> = rows.map(|row| (row[0].to_string(), serde_json::from_str(row[1]).unwrap())).collect();
+        let released: BTreeMap<_, Vec<usize>> =
+            rows.map(|row| (row[0].to_string(), serde_json::from_str(row[1]).unwrap())).collect();
         assert_eq!(checkpoint.requested(), released);
     }
 }
 
 #[test]
 fn impossible_configs_are_refused_with_their_cause() {
-    let (folder, config) = (tempfile::tempdir().unwrap(), fs::read_to_string(data().join("moonshine/config.json")).unwrap());
+    let (folder, config) =
+        (tempfile::tempdir().unwrap(), fs::read_to_string(data().join("moonshine/config.json")).unwrap());
     for (from, to, cause) in [
         ("\"moonshine\"", "\"llama\"", "\"llama\" is neither"),
         ("\"hidden_size\": 40", "\"hidden_size\": 0", "nonzero"),

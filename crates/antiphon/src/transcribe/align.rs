@@ -5,45 +5,111 @@ use std::ops::Range;
 use antiphon_audio::Piece;
 use antiphon_models::Alignment;
 
+use super::{Word, language::likeliest, words::Spelled};
+
 /// How many heads to trust when the model's makers picked none.
 const SHARPEST_HEADS: usize = 6;
+/// Samples by which a word may stick out of the detected speech.
+const SPEECH_MARGIN: usize = 2400;
 
-/// The sample at which each of `rows` tokens starts. Each head has a row of weights for each token.
-pub fn token_starts(heads: &[Vec<f32>], alignment: Alignment, rows: usize, samples: usize) -> Vec<usize> {
-    let frames = (samples / alignment.hop).clamp(1, alignment.span);
-    let rows_of = |head: usize| heads[head].chunks_exact(alignment.span).map(move |row| &row[..frames]);
-    let mut chosen: Vec<usize> = (0..heads.len()).collect();
-    if !alignment.curated {
-        // A head that follows the audio looks at few frames for each token, and at other frames for the next.
-        let sharpness = |head: usize| {
-            let pairs = rows_of(head).zip(rows_of(head).skip(1));
-            pairs.map(|(a, b)| a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum::<f32>().sqrt()).sum::<f32>()
+/// The attention of a piece's tokens, and of the end token after them, over its frames.
+pub struct Gaze<'a> {
+    /// The heads that follow the audio, each with a row of `alignment.span` weights per token.
+    heads: Vec<&'a [f32]>,
+    alignment: Alignment,
+    frames: usize,
+}
+
+impl<'a> Gaze<'a> {
+    /// `samples` is the piece's length; frames beyond it are padding.
+    pub fn new(heads: &'a [Vec<f32>], alignment: Alignment, samples: usize) -> Self {
+        let mut gaze =
+            Self { heads: Vec::new(), alignment, frames: (samples / alignment.hop).clamp(1, alignment.span) };
+        let mut heads: Vec<_> = heads.iter().map(Vec::as_slice).collect();
+        if !alignment.curated {
+            // A head that follows the audio looks at few frames for each token, and at other frames for the next.
+            let sharpness =
+                |head| gaze.rows(head).zip(gaze.rows(head).skip(1)).map(|(a, b)| distance(a, b)).sum::<f32>();
+            heads.sort_by_cached_key(|head| std::cmp::Reverse(sharpness(head).to_bits()));
+            heads.truncate(SHARPEST_HEADS);
+        }
+        gaze.heads = heads;
+        gaze
+    }
+
+    fn rows(&self, head: &'a [f32]) -> impl Iterator<Item = &'a [f32]> + use<'a> {
+        let frames = self.frames;
+        head.chunks_exact(self.alignment.span).map(move |row| &row[..frames])
+    }
+
+    fn tokens(&self) -> usize {
+        self.heads[0].len() / self.alignment.span
+    }
+
+    /// The sample that each token attends to most. Unlike [`starts`](Self::starts), these may go backwards or
+    /// leave gaps, which shows where the model lost its place.
+    pub fn peaks(&self, piece: &Piece) -> Vec<usize> {
+        // Heads rest on silence when they have nothing to look for, so only frames near speech count.
+        let hop = self.alignment.hop;
+        let near_speech = |frame: usize| {
+            piece.speech_in((frame * hop).saturating_sub(SPEECH_MARGIN)..frame * hop + SPEECH_MARGIN) > 0
         };
-        chosen.sort_by_cached_key(|&head| std::cmp::Reverse(sharpness(head).to_bits()));
-        chosen.truncate(SHARPEST_HEADS);
-    }
-    // Each frame votes for the tokens that attend to it more than the others do.
-    let (mut votes, mut weights) = (vec![0.0; rows * frames], Vec::new());
-    for head in chosen {
-        let (mut means, mut squares) = (vec![0.0; frames], vec![0.0; frames]);
-        weights.clear();
-        for row in rows_of(head) {
-            let factor = row.iter().sum::<f32>().max(f32::MIN_POSITIVE).recip();
-            weights.extend(row.iter().map(|weight| weight * factor));
-            for ((mean, square), weight) in means.iter_mut().zip(&mut squares).zip(row) {
-                *mean += weight * factor / rows as f32;
-                *square += (weight * factor).powi(2) / rows as f32;
+        let handicaps: Vec<f32> =
+            (0..self.frames).map(|frame| if near_speech(frame) { 0.0 } else { f32::NEG_INFINITY }).collect();
+        let mut totals = handicaps.repeat(self.tokens());
+        for head in &self.heads {
+            for (totals, row) in totals.chunks_exact_mut(self.frames).zip(self.rows(head)) {
+                totals.iter_mut().zip(row).for_each(|(total, weight)| *total += weight);
             }
         }
-        let scales: Vec<f32> =
-            squares.iter().zip(&means).map(|(square, mean)| (square - mean * mean).max(1e-20).sqrt().recip()).collect();
-        for (votes, weights) in votes.chunks_exact_mut(frames).zip(weights.chunks_exact(frames)) {
-            for (((vote, weight), mean), scale) in votes.iter_mut().zip(weights).zip(&means).zip(&scales) {
-                *vote += (weight - mean) * scale;
+        let raw: Vec<_> =
+            totals.chunks_exact(self.frames).map(|row| likeliest(row).unwrap_or(0) * self.alignment.hop).collect();
+        // A lone token often glances somewhere else; the median with its neighbours ignores that.
+        let mut peaks = raw.clone();
+        for (peak, &[before, own, after]) in peaks.iter_mut().skip(1).zip(raw.array_windows()) {
+            *peak = own.clamp(before.min(after), before.max(after));
+        }
+        peaks
+    }
+
+    /// The sample at which each token starts.
+    pub fn starts(&self) -> Vec<usize> {
+        let (tokens, frames) = (self.tokens(), self.frames);
+        // Each frame votes for the tokens that attend to it more than the others do.
+        let (mut votes, mut weights) = (vec![0.0; tokens * frames], Vec::new());
+        for head in &self.heads {
+            let (mut means, mut squares) = (vec![0.0; frames], vec![0.0; frames]);
+            weights.clear();
+            for row in self.rows(head) {
+                let factor = row.iter().sum::<f32>().max(f32::MIN_POSITIVE).recip();
+                weights.extend(row.iter().map(|weight| weight * factor));
+                for ((mean, square), weight) in means.iter_mut().zip(&mut squares).zip(row) {
+                    *mean += weight * factor / tokens as f32;
+                    *square += (weight * factor).powi(2) / tokens as f32;
+                }
+            }
+            let scales: Vec<f32> = squares
+                .iter()
+                .zip(&means)
+                .map(|(square, mean)| (square - mean * mean).max(1e-20).sqrt().recip())
+                .collect();
+            for (votes, weights) in votes.chunks_exact_mut(frames).zip(weights.chunks_exact(frames)) {
+                for (((vote, weight), mean), scale) in votes.iter_mut().zip(weights).zip(&means).zip(&scales) {
+                    *vote += (weight - mean) * scale;
+                }
             }
         }
+        warp(votes, frames).into_iter().map(|frame| frame * self.alignment.hop).collect()
     }
-    warp(votes, frames).into_iter().map(|frame| frame * alignment.hop).collect()
+}
+
+/// The Euclidean distance, summed in lanes so that it vectorises.
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; 16];
+    for (a, b) in a.chunks(16).zip(b.chunks(16)) {
+        lanes.iter_mut().zip(a.iter().zip(b)).for_each(|(lane, (a, b))| *lane += (a - b) * (a - b));
+    }
+    lanes.iter().sum::<f32>().sqrt()
 }
 
 /// Dynamic time warping: the frame at which each row begins, on the monotonic path that gathers the most votes.
@@ -73,12 +139,31 @@ fn warp(mut votes: Vec<f32>, frames: usize) -> Vec<usize> {
     starts
 }
 
-/// A word's start and end in the file. Warping gives every pause to some word, so this keeps only the stretch of
-/// speech that `samples` overlaps most.
-pub fn file_times(piece: &Piece, samples: Range<usize>) -> (f64, f64) {
-    let overlaps = piece.speech().iter().map(|speech| speech.start.max(samples.start)..speech.end.min(samples.end));
-    let spoken = overlaps.filter(|overlap| !overlap.is_empty()).max_by_key(Range::len).unwrap_or(samples);
-    (piece.file_time(spoken.start), piece.file_time(spoken.end))
+/// Times words that lie within `bounds` of `piece`. Without the `starts` of their tokens, they become one long word.
+pub fn time(words: &[Spelled], starts: Option<&[usize]>, bounds: Range<usize>, piece: &Piece) -> Vec<Word> {
+    let speech = |within: Range<usize>| {
+        let overlaps =
+            piece.speech().iter().map(move |speech| speech.start.max(within.start)..speech.end.min(within.end));
+        overlaps.filter(|overlap| !overlap.is_empty())
+    };
+    let word = |text, samples: Range<usize>| Word {
+        start: piece.file_time(samples.start),
+        end: piece.file_time(samples.end),
+        text,
+    };
+    let Some(starts) = starts else {
+        let spoken = speech(bounds.clone()).reduce(|first, last| first.start..last.end).unwrap_or(bounds);
+        return Vec::from_iter(
+            (!words.is_empty()).then(|| word(words.iter().map(|word| word.text.as_str()).collect(), spoken)),
+        );
+    };
+    let timed = words.iter().map(|spelled| {
+        let [start, end] =
+            [spelled.tokens.start, spelled.tokens.end].map(|token| starts[token].clamp(bounds.start, bounds.end));
+        // Warping gives every pause to some word, so keep only the stretch of speech that it overlaps most.
+        word(spelled.text.clone(), speech(start..end).max_by_key(Range::len).unwrap_or(start..end))
+    });
+    timed.collect()
 }
 
 #[cfg(test)]
@@ -93,7 +178,11 @@ mod tests {
         };
         let heads = [(0..4).flat_map(row).collect(), vec![0.02; 4 * span]];
         for curated in [true, false] {
-            assert_eq!(token_starts(&heads, Alignment { span, hop: 10, curated }, 4, 400), [0, 70, 90, 300]);
+            let gaze = Gaze::new(&heads, Alignment { span, hop: 10, curated }, 400);
+            assert_eq!(
+                (gaze.starts(), gaze.peaks(&Piece::whole(vec![0.0; 400]))),
+                (vec![0, 70, 90, 300], vec![0, 70, 90, 300])
+            );
         }
     }
 }

@@ -5,12 +5,14 @@ use antiphon_audio::{Piece, SPEECH_RATE};
 use antiphon_graph::{Call, Input, Sampling, Segment};
 use antiphon_models::Prompts;
 
-use super::{Timestamps, TranscribeOptions, Transcriber, Word, align, feed::Work, language, review, words};
+use super::{
+    TranscribeOptions, Transcriber,
+    feed::Work,
+    language,
+    outcome::{Outcome, conclude},
+    review::{self, Repetition},
+};
 use crate::Error;
-
-/// Whisper's authors take a piece for silence above this probability of no speech, unless its text is likely.
-const NO_SPEECH_PROBABILITY: f32 = 0.6;
-const LIKELY_LOG_PROBABILITY: f32 = -1.0;
 
 /// A piece that waits for a slot.
 pub struct Job {
@@ -18,59 +20,43 @@ pub struct Job {
     pub work: Work,
     /// Known if the caller gave it, or this is half of a piece that was already heard.
     pub language: Option<usize>,
-}
-
-/// The text of one piece.
-pub struct Part {
-    /// Where the piece ends in its recording, in seconds.
-    pub end: f64,
-    pub words: Vec<Word>,
-    pub language: usize,
-    pub tokens: usize,
-}
-
-pub enum Outcome {
-    Heard(Part),
-    /// Its text was doubtful; these halves replace it.
-    Again([Job; 2]),
+    /// How many times the model has passed over this audio.
+    pub skips: usize,
 }
 
 /// A piece in a slot.
-struct Stream {
-    input: usize,
-    piece: Piece,
-    slot: usize,
-    language: usize,
-    no_speech: f32,
+pub struct Stream {
+    pub input: usize,
+    pub piece: Piece,
+    pub slot: usize,
+    pub language: usize,
+    pub skips: usize,
+    /// The model's probability that nobody speaks.
+    pub no_speech: f32,
     /// The prompt, then the text.
-    tokens: Vec<u32>,
-    prompt_len: usize,
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+    /// Of all the choices so far.
+    pub log_probability: f32,
+    pub stop: Option<Stop>,
     /// Tokens that the model has read.
     position: usize,
-    log_probability: f32,
-    /// Whether to listen again in halves, should the text be doubtful.
-    may_retry: bool,
-    stop: Option<Stop>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stop {
+pub enum Stop {
     Ended,
-    Repeating,
-    TooLong,
-}
-
-fn seconds(samples: usize) -> f32 {
-    samples as f32 / SPEECH_RATE as f32
+    /// It ran on for too long, or kept repeating itself.
+    Cut,
 }
 
 impl Stream {
-    fn text(&self) -> &[u32] {
+    pub fn text(&self) -> &[u32] {
         &self.tokens[self.prompt_len..]
     }
 
     fn speech_seconds(&self) -> f32 {
-        seconds(self.piece.speech().iter().map(|range| range.len()).sum())
+        self.piece.speech_in(0..usize::MAX) as f32 / SPEECH_RATE as f32
     }
 }
 
@@ -118,7 +104,7 @@ impl Batch {
         let known: Vec<_> = jobs.iter().map(|job| job.language).collect();
         self.segments.clear();
         self.features.clear();
-        for Job { input, work: Work { piece, features }, language } in jobs {
+        for Job { input, work: Work { piece, features }, language, skips } in jobs {
             let slot = self.free_slots.pop().expect("no more jobs than free slots");
             session.reset(slot);
             self.segments.push(Segment { slot, position: 0, len: features.len() / model.front_end.width() });
@@ -133,7 +119,7 @@ impl Batch {
                 prompt_len: 1,
                 position: 0,
                 log_probability: 0.0,
-                may_retry: !options.whole && options.exact_tokens.is_none(),
+                skips,
                 stop: None,
             });
         }
@@ -155,12 +141,8 @@ impl Batch {
         Ok(())
     }
 
-    /// Adds a token to every piece, and returns what became of those that ended, with their input's number.
-    pub fn step(
-        &mut self,
-        transcriber: &mut Transcriber,
-        options: &TranscribeOptions,
-    ) -> Result<Vec<(usize, Outcome)>, Error> {
+    /// Adds a token to every piece, and returns what became of those that ended.
+    pub fn step(&mut self, transcriber: &mut Transcriber, options: &TranscribeOptions) -> Result<Vec<Outcome>, Error> {
         if self.streams.is_empty() {
             return Ok(Vec::new());
         }
@@ -191,81 +173,22 @@ impl Batch {
             stream.position = stream.tokens.len();
             stream.log_probability += choice.log_probability;
             stream.tokens.extend((choice.token != model.end).then_some(choice.token));
-            let most = options
-                .exact_tokens
-                .or((!options.whole).then(|| review::most_tokens(seconds(stream.piece.samples().len()))));
-            stream.stop = if choice.token == model.end {
-                Some(Stop::Ended)
-            } else if stream.tokens.len() >= model.max_positions || most.is_some_and(|most| stream.text().len() >= most)
-            {
-                Some(Stop::TooLong)
-            } else if stream.may_retry && review::repetition(stream.text()).is_some() {
-                stream.may_retry = stream.piece.split().is_some();
-                stream.may_retry.then_some(Stop::Repeating)
-            } else {
-                None
+            let overlong = match options.exact_tokens {
+                Some(exact) => stream.text().len() >= exact,
+                None => {
+                    !options.whole
+                        && (stream.text().len() >= review::most_tokens(&stream.piece)
+                            || Repetition::runaway(stream.text()).is_some())
+                }
             };
+            let cut = overlong || stream.tokens.len() >= model.max_positions;
+            stream.stop = if choice.token == model.end { Some(Stop::Ended) } else { cut.then_some(Stop::Cut) };
         }
         let mut outcomes = Vec::new();
         for stream in self.streams.extract_if(.., |stream| stream.stop.is_some()) {
             self.free_slots.push(stream.slot);
-            outcomes.push((stream.input, conclude(transcriber, options, stream)?));
+            outcomes.push(conclude(transcriber, options, stream)?);
         }
         Ok(outcomes)
     }
-}
-
-/// Judges and times the text of a piece whose slot still holds its state.
-fn conclude(transcriber: &mut Transcriber, options: &TranscribeOptions, mut stream: Stream) -> Result<Outcome, Error> {
-    let Transcriber { model, session, vocabulary, .. } = transcriber;
-    if !options.whole && options.exact_tokens.is_none() {
-        let likely = stream.log_probability / (stream.text().len() + 1) as f32 > LIKELY_LOG_PROBABILITY;
-        let bytes = stream.text().iter().map(|&token| vocabulary.bytes(token).len()).sum();
-        let doubtful = stream.stop != Some(Stop::Ended) || review::is_sparse(bytes, stream.speech_seconds());
-        if stream.no_speech > NO_SPEECH_PROBABILITY && !likely {
-            stream.tokens.truncate(stream.prompt_len);
-        } else if let Some(halves) = doubtful.then(|| stream.piece.split()).flatten() {
-            let mut extract = model.front_end.extractor();
-            let job = |piece: Piece| Job {
-                input: stream.input,
-                language: Some(stream.language),
-                work: Work { features: extract(piece.samples()), piece },
-            };
-            return Ok(Outcome::Again(<[Piece; 2]>::from(halves).map(job)));
-        } else if let (Some(Stop::TooLong), Some((_, run))) = (stream.stop, review::repetition(stream.text())) {
-            // More than could have been said, so the repeats are the model's own.
-            stream.tokens.truncate(stream.tokens.len() - run);
-        }
-    }
-
-    let (piece, text) = (&stream.piece, stream.text());
-    let spelled = words::spell(text.iter().map(|&token| vocabulary.bytes(token)));
-    let words = if options.timestamps == Timestamps::Pieces || spelled.is_empty() {
-        let speech =
-            piece.speech().first().zip(piece.speech().last()).map_or(0..0, |(first, last)| first.start..last.end);
-        let text: String = spelled.into_iter().map(|word| word.text).collect();
-        Vec::from_iter((!text.is_empty()).then(|| Word {
-            start: piece.file_time(speech.start),
-            end: piece.file_time(speech.end),
-            text,
-        }))
-    } else {
-        // The row that reads a token attends to the next one, and the last row to the end.
-        let position = stream.prompt_len - 1;
-        let tokens = &stream.tokens[position..];
-        let segments = [Segment { slot: stream.slot, position, len: tokens.len() }];
-        let heads = &session.run(&Call::new(model.programs.align, &segments, Input::Tokens(tokens)))?.values;
-        let starts = align::token_starts(heads, model.alignment, tokens.len(), piece.samples().len());
-        let time = |word: words::Spelled| {
-            let (start, end) = align::file_times(piece, starts[word.tokens.start]..starts[word.tokens.end]);
-            Word { start, end, text: word.text }
-        };
-        spelled.into_iter().map(time).collect()
-    };
-    Ok(Outcome::Heard(Part {
-        end: piece.file_time(piece.samples().len()),
-        words,
-        language: stream.language,
-        tokens: text.len(),
-    }))
 }

@@ -1,11 +1,12 @@
-//! Speech to text. `feed` decodes recordings and cuts them into pieces, `scheduler` hands them to a
-//! `batch` that runs many through the model at once, `review` decides whether to trust a piece's text, and `words`, `align` and `transcript` turn
-//! tokens into timed sentences.
+//! Speech to text. `feed` decodes recordings and cuts them into pieces, and `scheduler` hands those to a `batch`
+//! that runs many through the model at once. `outcome` then keeps or retries each one's text, on the evidence of
+//! `align` and the rules of `review`, and `words` and `transcript` turn tokens into timed sentences.
 
 mod align;
 mod batch;
 mod feed;
 mod language;
+mod outcome;
 mod review;
 mod scheduler;
 mod transcript;

@@ -6,9 +6,10 @@ use antiphon_graph::CacheKind;
 
 use super::{
     Event, MAX_BATCH, TranscribeOptions, Transcriber, Transcript,
-    batch::{Batch, Job, Outcome, Part},
+    batch::{Batch, Job},
     feed::{Ending, Feed, Message},
     language::{self, Detector, language_codes},
+    outcome::{Outcome, Part},
 };
 use crate::{Audio, Error, Precision};
 
@@ -47,6 +48,7 @@ impl Appetite {
 #[derive(Default)]
 struct Recording {
     parts: Vec<Part>,
+    tokens: usize,
     /// Pieces that are waiting or in a slot.
     open: usize,
     ending: Option<Result<Ending, Error>>,
@@ -110,8 +112,8 @@ impl<'a> Scheduler<'a> {
                 })?;
                 continue;
             }
-            for (input, outcome) in self.batch.step(self.transcriber, self.options)? {
-                if self.settle(input, outcome).is_some_and(|progress| report(progress).is_break()) {
+            for outcome in self.batch.step(self.transcriber, self.options)? {
+                if report(self.settle(outcome)).is_break() {
                     return Ok(());
                 }
             }
@@ -124,40 +126,33 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Files a piece's text and returns the progress, or queues its halves.
-    fn settle(&mut self, input: usize, outcome: Outcome) -> Option<Event> {
-        match outcome {
-            Outcome::Again(halves) => {
-                self.recording(input).open += 1;
-                halves.into_iter().rev().for_each(|half| self.waiting.push_front(half));
-                None
-            }
-            Outcome::Heard(part) => {
-                let recording = self.recording(input);
-                recording.open -= 1;
-                recording.done = recording.done.max(part.end);
-                recording.parts.push(part);
-                Some(Event::Progress { input, done: recording.done, total: recording.total })
-            }
-        }
+    /// Files a piece's text, queues what must be heard again, and returns the progress.
+    fn settle(&mut self, Outcome { input, parts, tokens, again }: Outcome) -> Event {
+        let recording = &mut self.recordings[input - self.reported];
+        recording.open = recording.open + again.len() - 1;
+        recording.done = parts.iter().fold(recording.done, |done, part| done.max(part.end));
+        recording.tokens += tokens;
+        recording.parts.extend(parts.into_iter().filter(|part| !part.words.is_empty()));
+        again.into_iter().rev().for_each(|job| self.waiting.push_front(job));
+        Event::Progress { input, done: recording.done, total: recording.total }
     }
 
     fn next_finished(&mut self) -> Option<Event> {
         if !self.has_finished() {
             return None;
         }
-        let Recording { mut parts, ending, .. } = self.recordings.pop_front()?;
+        let Recording { mut parts, tokens, ending, .. } = self.recordings.pop_front()?;
         let result = ending?.map(|Ending { seconds, warnings }| {
             let codes = language_codes(&self.transcriber.model);
             let (mut transcript, mut spoken) = (Transcript::new(seconds, warnings), vec![0.0; codes.len()]);
-            parts.sort_by(|a, b| a.end.total_cmp(&b.end));
+            parts.sort_by(|a, b| a.start.total_cmp(&b.start));
+            transcript.tokens = tokens;
             for part in parts {
                 transcript.push(&part.words, self.options.timestamps);
-                transcript.tokens += part.tokens;
-                spoken[part.language] += part.tokens as f32;
+                spoken[part.language] += (part.end - part.start) as f32;
             }
             transcript.language =
-                language::likeliest(&spoken).filter(|_| transcript.tokens > 0).map(|at| codes[at].into());
+                language::likeliest(&spoken).filter(|_| !transcript.text.is_empty()).map(|at| codes[at].into());
             transcript
         });
         self.reported += 1;
@@ -205,7 +200,7 @@ impl<'a> Scheduler<'a> {
             Some(Message::Piece(work, total)) => {
                 self.recording(input).total = total;
                 self.recording(input).open += 1;
-                self.waiting.push_back(Job { input, work, language: self.language });
+                self.waiting.push_back(Job { input, work, language: self.language, skips: 0 });
             }
             Some(Message::End(ending)) => {
                 self.recording(input).ending = Some(ending);
