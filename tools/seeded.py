@@ -20,4 +20,4 @@ def seeded(seed: int, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     unit = (z >> np.uint64(40)).astype(np.float32) / np.float32(2**23) - np.float32(1)
-    return (np.float32(centre) + np.float32(radius) * unit).astype(np.float32).reshape(shape)
+    return np.asarray(np.float32(centre) + np.float32(radius) * unit, dtype=np.float32).reshape(shape)

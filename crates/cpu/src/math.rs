@@ -80,6 +80,7 @@ pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
 
 /// 2^x to a relative 3e-7, for x up to 127. Below -100 it stays at 2^-100, clear of slow subnormal numbers.
 #[inline(always)]
+#[allow(clippy::approx_constant, reason = "a fitted coefficient that lies near ln 2")]
 fn exp2<S: Simd>(x: Floats<S>) -> Floats<S> {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;

@@ -63,14 +63,15 @@ pub struct Case {
 
 /// One case of each kind, with sizes drawn from `seed`.
 pub fn cases(seed: u64) -> Vec<Case> {
-    let kinds: [(&str, fn(&Builder, &mut Script)); 5] = [
+    type Kind = (&'static str, fn(&Builder, &mut Script));
+    let kinds: [Kind; 5] = [
         ("products", products),
         ("convolutions", convolutions),
         ("unfused ops", unfused),
         ("encoder attention", encoder_attention),
         ("decoder", decoder),
     ];
-    let build = |(name, describe): (&str, fn(&Builder, &mut Script))| {
+    let build = |(name, describe): Kind| {
         let checkpoint = Checkpoint::random(seed);
         let (builder, mut script) =
             (Builder::new(&checkpoint), Script { rng: Rng::with_seed(seed), turns: Vec::new() });

@@ -51,7 +51,8 @@ impl Matrix {
         let (tensor, rows) = self.pieces(row..row + 1).next().expect("a row of the matrix");
         tensor.read(rows.start * out.len(), out);
         if let [_, channels, taps] = *tensor.shape() {
-            for (at, value) in out.to_vec().into_iter().enumerate() {
+            let stored = out.to_vec();
+            for (at, &value) in stored.iter().enumerate() {
                 out[at % taps * channels + at / taps] = value;
             }
         }

@@ -11,7 +11,7 @@ mod whisper;
 use std::path::PathBuf;
 
 pub use config::{CONFIG_FILE, Family, GENERATION_FILE};
-pub use recognizer::{Alignment, FrontEnd, Programs, Prompts, Recognizer};
+pub use recognizer::{Alignment, Extractor, FrontEnd, Programs, Prompts, Recognizer};
 pub use vocabulary::{VOCABULARY_FILES, Vocabulary};
 
 /// Why a model could not be described.

@@ -1,5 +1,7 @@
 //! What the library needs to know of any encoder-decoder that turns speech into text.
 
+use std::borrow::Cow;
+
 use antiphon_audio::LogMel;
 use antiphon_graph::{Builder, Graph, ProgramId, Value};
 
@@ -124,21 +126,32 @@ impl FrontEnd {
         }
     }
 
-    /// A function from samples to input rows, which keeps its tables between calls.
-    pub fn extractor(self) -> impl FnMut(&[f32]) -> Vec<f32> + Send + use<> {
-        let mut mel = None;
-        move |samples| {
-            let mut rows = Vec::new();
-            match self {
-                Self::Waveform { least } => {
-                    rows.extend_from_slice(samples);
-                    rows.resize(samples.len().max(least), 0.0);
-                }
-                Self::LogMel { bins, frames } => {
-                    mel.get_or_insert_with(|| LogMel::whisper(bins)).compute(samples, frames, &mut rows);
-                }
+    /// What makes its rows from samples.
+    pub fn extractor(self) -> Extractor {
+        Extractor { front_end: self, mel: None }
+    }
+}
+
+/// A [`FrontEnd`] with the tables that it keeps between clips.
+pub struct Extractor {
+    front_end: FrontEnd,
+    mel: Option<LogMel>,
+}
+
+impl Extractor {
+    /// The encoder's input for `samples`. It borrows them if they are that already.
+    pub fn rows<'a>(&mut self, samples: &'a [f32]) -> Cow<'a, [f32]> {
+        let mut rows = Vec::new();
+        match self.front_end {
+            FrontEnd::Waveform { least } if samples.len() >= least => return samples.into(),
+            FrontEnd::Waveform { least } => {
+                rows.extend_from_slice(samples);
+                rows.resize(least, 0.0);
             }
-            rows
+            FrontEnd::LogMel { bins, frames } => {
+                self.mel.get_or_insert_with(|| LogMel::whisper(bins)).compute(samples, frames, &mut rows);
+            }
         }
+        rows.into()
     }
 }

@@ -53,12 +53,12 @@ fn describe(folder: &Path, checkpoint: &Checkpoint) -> Result<Recognizer, antiph
     Family::of(folder)?.recognizer(folder, checkpoint)
 }
 
-fn on_cpu(model: &Recognizer, precision: Precision) -> Session {
-    Session::new(&model.graph, InstructionSet::best().load(&Plan::new(&model.graph), precision, 2).unwrap())
+fn on_cpu(model: &Recognizer, precision: Precision, threads: usize) -> Session {
+    Session::new(&model.graph, InstructionSet::best().load(&Plan::new(&model.graph), precision, threads).unwrap())
 }
 
 fn features(model: &Recognizer, seed: u64, samples: usize) -> Vec<f32> {
-    model.front_end.extractor()(&Tensor::seeded(seed, "audio.bias", &[samples]).to_vec())
+    model.front_end.extractor().rows(&Tensor::seeded(seed, "audio.bias", &[samples]).to_vec()).into()
 }
 
 /// Runs `program` on `(slot, features)` pairs.
@@ -86,7 +86,7 @@ fn values_equal_those_of_transformers() {
         let expected: Expected = read_json(&folder.join("expected.json")).unwrap();
         let model = describe(&folder, &Checkpoint::random(expected.seed)).unwrap();
         let (programs, features) = (model.programs, features(&model, expected.seed, expected.samples));
-        let mut sessions = vec![("CPU", on_cpu(&model, Precision::F32))];
+        let mut sessions = vec![("CPU", on_cpu(&model, Precision::F32, 2))];
         sessions.extend(
             full_size
                 .is_none()
@@ -121,7 +121,7 @@ fn values_equal_those_of_transformers() {
 }
 
 #[test]
-fn batches_chunks_and_reused_slots_change_nothing() {
+fn batches_chunks_threads_and_reused_slots_change_nothing() {
     for folder in folders(&data()) {
         for (precision, seed) in [Precision::F32, Precision::Int8]
             .into_iter()
@@ -132,13 +132,13 @@ fn batches_chunks_and_reused_slots_change_nothing() {
             let clips: Vec<_> = (0..4).map(|clip| features(&model, clip, rng.usize(1..8000))).collect();
             let texts: Vec<Vec<u32>> = (0..4).map(|_| (0..rng.usize(2..20)).map(|_| rng.u32(..90)).collect()).collect();
             let alone = |(clip, text): (&Vec<f32>, &Vec<u32>)| {
-                let mut fresh = on_cpu(&model, precision);
+                let mut fresh = on_cpu(&model, precision, 1);
                 hear(&mut fresh, &model, model.programs.encode, &[(0, clip)]);
                 read(&mut fresh, model.programs.logits, &[(0, 0, text)]).values.remove(0)
             };
             let expected: Vec<f32> = clips.iter().zip(&texts).flat_map(alone).collect();
 
-            let (mut session, mut slots) = (on_cpu(&model, precision), [0, 1, 2, 5]);
+            let (mut session, mut slots) = (on_cpu(&model, precision, 3), [0, 1, 2, 5]);
             for _ in 0..3 {
                 rng.shuffle(&mut slots);
                 let cuts: Vec<_> = texts.iter().map(|text| rng.usize(1..text.len())).collect();

@@ -139,29 +139,24 @@ fn warp(mut votes: Vec<f32>, frames: usize) -> Vec<usize> {
     starts
 }
 
-/// Times words that lie within `bounds` of `piece`. Without the `starts` of their tokens, they become one long word.
-pub fn time(words: &[Spelled], starts: Option<&[usize]>, bounds: Range<usize>, piece: &Piece) -> Vec<Word> {
-    let speech = |within: Range<usize>| {
-        let overlaps =
-            piece.speech().iter().map(move |speech| speech.start.max(within.start)..speech.end.min(within.end));
-        overlaps.filter(|overlap| !overlap.is_empty())
-    };
+/// Times the words of `piece`. Without the `starts` of their tokens, they become one long word.
+pub fn time(words: Vec<Spelled>, starts: Option<&[usize]>, piece: &Piece) -> Vec<Word> {
     let word = |text, samples: Range<usize>| Word {
         start: piece.file_time(samples.start),
         end: piece.file_time(samples.end),
         text,
     };
     let Some(starts) = starts else {
-        let spoken = speech(bounds.clone()).reduce(|first, last| first.start..last.end).unwrap_or(bounds);
+        let spoken = piece.speech().iter().cloned().reduce(|first, last| first.start..last.end).unwrap_or(0..0);
         return Vec::from_iter(
-            (!words.is_empty()).then(|| word(words.iter().map(|word| word.text.as_str()).collect(), spoken)),
+            (!words.is_empty()).then(|| word(words.into_iter().map(|word| word.text).collect(), spoken)),
         );
     };
-    let timed = words.iter().map(|spelled| {
-        let [start, end] =
-            [spelled.tokens.start, spelled.tokens.end].map(|token| starts[token].clamp(bounds.start, bounds.end));
+    let timed = words.into_iter().map(|Spelled { text, tokens }| {
+        let (start, end) = (starts[tokens.start], starts[tokens.end]);
         // Warping gives every pause to some word, so keep only the stretch of speech that it overlaps most.
-        word(spelled.text.clone(), speech(start..end).max_by_key(Range::len).unwrap_or(start..end))
+        let overlaps = piece.speech().iter().map(|speech| speech.start.max(start)..speech.end.min(end));
+        word(text, overlaps.filter(|overlap| !overlap.is_empty()).max_by_key(Range::len).unwrap_or(start..end))
     });
     timed.collect()
 }

@@ -20,8 +20,8 @@ pub struct Job {
     pub work: Work,
     /// Known if the caller gave it, or this is half of a piece that was already heard.
     pub language: Option<usize>,
-    /// How many times the model has passed over this audio.
-    pub skips: usize,
+    /// Whether the model skipped this audio, or lost its place in it, when it was part of a longer piece.
+    pub doubted: bool,
 }
 
 /// A piece in a slot.
@@ -30,7 +30,7 @@ pub struct Stream {
     pub piece: Piece,
     pub slot: usize,
     pub language: usize,
-    pub skips: usize,
+    pub doubted: bool,
     /// The model's probability that nobody speaks.
     pub no_speech: f32,
     /// The prompt, then the text.
@@ -104,14 +104,14 @@ impl Batch {
         let known: Vec<_> = jobs.iter().map(|job| job.language).collect();
         self.segments.clear();
         self.features.clear();
-        for Job { input, work: Work { piece, features }, language, skips } in jobs {
+        for Job { input, work, language, doubted } in jobs {
             let slot = self.free_slots.pop().expect("no more jobs than free slots");
             session.reset(slot);
-            self.segments.push(Segment { slot, position: 0, len: features.len() / model.front_end.width() });
-            self.features.extend(features);
+            self.segments.push(Segment { slot, position: 0, len: work.features().len() / model.front_end.width() });
+            self.features.extend_from_slice(work.features());
             self.streams.push(Stream {
                 input,
-                piece,
+                piece: work.piece,
                 slot,
                 language: language.unwrap_or(0),
                 no_speech: 0.0,
@@ -119,7 +119,7 @@ impl Batch {
                 prompt_len: 1,
                 position: 0,
                 log_probability: 0.0,
-                skips,
+                doubted,
                 stop: None,
             });
         }
@@ -141,8 +141,12 @@ impl Batch {
         Ok(())
     }
 
-    /// Adds a token to every piece, and returns what became of those that ended.
-    pub fn step(&mut self, transcriber: &mut Transcriber, options: &TranscribeOptions) -> Result<Vec<Outcome>, Error> {
+    /// Adds a token to every piece, and returns the input's number and the outcome of each that ended.
+    pub fn step(
+        &mut self,
+        transcriber: &mut Transcriber,
+        options: &TranscribeOptions,
+    ) -> Result<Vec<(usize, Outcome)>, Error> {
         if self.streams.is_empty() {
             return Ok(Vec::new());
         }
@@ -187,7 +191,7 @@ impl Batch {
         let mut outcomes = Vec::new();
         for stream in self.streams.extract_if(.., |stream| stream.stop.is_some()) {
             self.free_slots.push(stream.slot);
-            outcomes.push(conclude(transcriber, options, stream)?);
+            outcomes.push((stream.input, conclude(transcriber, options, stream)?));
         }
         Ok(outcomes)
     }

@@ -1,6 +1,7 @@
 //! Decodes recordings and cuts them into pieces on background threads, a bounded distance ahead of the model.
 
 use std::{
+    borrow::Cow,
     sync::{
         Arc, Mutex, PoisonError,
         mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
@@ -9,7 +10,7 @@ use std::{
 };
 
 use antiphon_audio::{Piece, SPEECH_RATE, Segmenter, SegmenterSettings};
-use antiphon_models::{FrontEnd, Recognizer};
+use antiphon_models::{Extractor, FrontEnd, Recognizer};
 
 use crate::{Audio, Error};
 
@@ -19,7 +20,22 @@ const PIECES_AHEAD: usize = 2;
 /// A piece with its input for the encoder.
 pub struct Work {
     pub piece: Piece,
-    pub features: Vec<f32>,
+    /// `None` where the samples themselves are the input.
+    features: Option<Vec<f32>>,
+}
+
+impl Work {
+    pub fn new(piece: Piece, extractor: &mut Extractor) -> Self {
+        let features = match extractor.rows(piece.samples()) {
+            Cow::Owned(features) => Some(features),
+            Cow::Borrowed(_) => None,
+        };
+        Self { piece, features }
+    }
+
+    pub fn features(&self) -> &[f32] {
+        self.features.as_deref().unwrap_or(self.piece.samples())
+    }
 }
 
 /// What is known of a recording once it has all been read.
@@ -45,17 +61,11 @@ struct Cutter {
 
 impl Cutter {
     /// Returns `None` if nobody listens any more.
-    fn cut(
-        &self,
-        audio: Audio,
-        extract: &mut impl FnMut(&[f32]) -> Vec<f32>,
-        out: &SyncSender<Message>,
-    ) -> Result<Option<Ending>, Error> {
+    fn cut(&self, audio: Audio, extractor: &mut Extractor, out: &SyncSender<Message>) -> Result<Option<Ending>, Error> {
         let mut reader = audio.open()?;
         let (total, mut samples, mut whole) = (reader.duration_hint(), 0, Vec::new());
-        let mut send =
-            |piece: Piece| out.send(Message::Piece(Work { features: extract(piece.samples()), piece }, total)).is_ok();
-        let mut segmenter = self.settings.clone().map(Segmenter::new);
+        let mut send = |piece: Piece| out.send(Message::Piece(Work::new(piece, extractor), total)).is_ok();
+        let mut segmenter = self.settings.map(Segmenter::new);
         loop {
             let block = reader.read()?;
             samples += block.map_or(0, <[f32]>::len) as u64;
@@ -124,9 +134,9 @@ impl Feed {
             };
             // Never joined, since a reader may be blocked on a pipe that stays open.
             let spawned = std::thread::Builder::new().name("antiphon-audio".into()).spawn(move || {
-                let mut extract = cutter.front_end.extractor();
+                let mut extractor = cutter.front_end.extractor();
                 while let Some((audio, out)) = next()
-                    && let Some(ending) = cutter.cut(audio, &mut extract, &out).transpose()
+                    && let Some(ending) = cutter.cut(audio, &mut extractor, &out).transpose()
                     && out.send(Message::End(ending)).is_ok()
                 {}
             });

@@ -48,7 +48,6 @@ impl Appetite {
 #[derive(Default)]
 struct Recording {
     parts: Vec<Part>,
-    tokens: usize,
     /// Pieces that are waiting or in a slot.
     open: usize,
     ending: Option<Result<Ending, Error>>,
@@ -112,8 +111,8 @@ impl<'a> Scheduler<'a> {
                 })?;
                 continue;
             }
-            for outcome in self.batch.step(self.transcriber, self.options)? {
-                if report(self.settle(outcome)).is_break() {
+            for (input, outcome) in self.batch.step(self.transcriber, self.options)? {
+                if report(self.settle(input, outcome)).is_break() {
                     return Ok(());
                 }
             }
@@ -126,14 +125,20 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Files a piece's text, queues what must be heard again, and returns the progress.
-    fn settle(&mut self, Outcome { input, parts, tokens, again }: Outcome) -> Event {
+    /// Files a piece's text or queues its replacements, and returns the progress.
+    fn settle(&mut self, input: usize, outcome: Outcome) -> Event {
         let recording = &mut self.recordings[input - self.reported];
-        recording.open = recording.open + again.len() - 1;
-        recording.done = parts.iter().fold(recording.done, |done, part| done.max(part.end));
-        recording.tokens += tokens;
-        recording.parts.extend(parts.into_iter().filter(|part| !part.words.is_empty()));
-        again.into_iter().rev().for_each(|job| self.waiting.push_front(job));
+        recording.open -= 1;
+        match outcome {
+            Outcome::Heard(part) => {
+                recording.done = recording.done.max(part.end);
+                recording.parts.push(part);
+            }
+            Outcome::Again(jobs) => {
+                recording.open += jobs.len();
+                jobs.into_iter().rev().for_each(|job| self.waiting.push_front(job));
+            }
+        }
         Event::Progress { input, done: recording.done, total: recording.total }
     }
 
@@ -141,15 +146,15 @@ impl<'a> Scheduler<'a> {
         if !self.has_finished() {
             return None;
         }
-        let Recording { mut parts, tokens, ending, .. } = self.recordings.pop_front()?;
+        let Recording { mut parts, ending, .. } = self.recordings.pop_front()?;
         let result = ending?.map(|Ending { seconds, warnings }| {
             let codes = language_codes(&self.transcriber.model);
             let (mut transcript, mut spoken) = (Transcript::new(seconds, warnings), vec![0.0; codes.len()]);
             parts.sort_by(|a, b| a.start.total_cmp(&b.start));
-            transcript.tokens = tokens;
             for part in parts {
                 transcript.push(&part.words, self.options.timestamps);
-                spoken[part.language] += (part.end - part.start) as f32;
+                transcript.tokens += part.tokens;
+                spoken[part.language] += part.tokens as f32;
             }
             transcript.language =
                 language::likeliest(&spoken).filter(|_| !transcript.text.is_empty()).map(|at| codes[at].into());
@@ -175,7 +180,7 @@ impl<'a> Scheduler<'a> {
         let (mut jobs, mut values) = (Vec::<Job>::new(), 0);
         while jobs.len() < self.batch.free() && values <= self.encoder_values {
             if let Some(job) = self.waiting.pop_front() {
-                values += job.work.features.len();
+                values += job.work.features().len();
                 jobs.push(job);
             } else if !self.receive(jobs.is_empty() && self.batch.is_empty()) {
                 break;
@@ -200,7 +205,7 @@ impl<'a> Scheduler<'a> {
             Some(Message::Piece(work, total)) => {
                 self.recording(input).total = total;
                 self.recording(input).open += 1;
-                self.waiting.push_back(Job { input, work, language: self.language, skips: 0 });
+                self.waiting.push_back(Job { input, work, language: self.language, doubted: false });
             }
             Some(Message::End(ending)) => {
                 self.recording(input).ending = Some(ending);

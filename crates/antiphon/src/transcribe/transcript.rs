@@ -74,9 +74,8 @@ impl Transcript {
     /// Appends the words of the next piece. Each has a leading space if one came before it.
     pub(super) fn push(&mut self, words: &[Word], timestamps: Timestamps) {
         let Some(first) = words.first() else { return };
-        if !self.text.is_empty()
-            && !(self.text.ends_with(is_unspaced) && first.text.trim_start().starts_with(is_unspaced))
-        {
+        let runs_on = self.text.ends_with(is_unspaced) && first.text.trim_start().starts_with(is_unspaced);
+        if !self.text.is_empty() && !runs_on {
             self.text.push(' ');
         }
         self.text.push_str(&join(words));

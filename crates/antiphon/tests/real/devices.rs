@@ -29,7 +29,7 @@ fn encoder_agrees_with_the_interpreter() {
         let recognizer = Family::of(&folder).unwrap().recognizer(&folder, &Checkpoint::open(&folder).unwrap()).unwrap();
         let (graph, width) = (&recognizer.graph, recognizer.front_end.width());
         // Whisper's encoder takes any number of frames up to its 30 s, and the interpreter is slow.
-        let mut features = recognizer.front_end.extractor()(&sample());
+        let mut features = recognizer.front_end.extractor().rows(&sample()).into_owned();
         features.truncate(if width == 1 { usize::MAX } else { 600 * width });
         let rows = features.len() / width;
         let segments =

@@ -66,6 +66,35 @@ fn unbroken_speech_neither_loops_nor_loses_words() {
 }
 
 #[test]
+fn slow_speech_gains_no_words() {
+    let (_turn, Some(speech)) = (turn(), Speech::find()) else { return };
+    for model in models() {
+        let mut transcriber = model.load(Precision::Auto);
+        for clip in speech.clips.iter().skip(9).step_by(20) {
+            // Played at two thirds of its speed.
+            let mut count = |whole| {
+                let mut options = TranscribeOptions::default();
+                options.whole = whole;
+                words(
+                    &transcriber
+                        .transcribe(Audio::samples(clip.samples.clone(), SPEECH_RATE * 2 / 3), &options)
+                        .unwrap()
+                        .text,
+                )
+                .len()
+            };
+            let (guarded, plain) = (count(false), count(true));
+            assert!(
+                guarded <= plain.max(words(&clip.text).len()) + 1,
+                "{} on {}: {guarded} words, not {plain}",
+                model.name,
+                clip.id
+            );
+        }
+    }
+}
+
+#[test]
 fn times_are_those_of_the_file() {
     let (_turn, sample) = (turn(), sample());
     // "garden", and then the whole sentence.

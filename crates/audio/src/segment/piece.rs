@@ -1,14 +1,16 @@
 use std::ops::Range;
 
 use super::voice::PAUSE;
-use super::{SECOND, cut};
+use super::{SECOND, cut, energy};
 
 /// Samples from the first speech to the last, under which a piece is not split.
 const SHORTEST_TO_SPLIT: usize = SECOND * 3 / 2;
 /// Samples that a split keeps between the cut and the first or last speech.
 const SHORTEST_HALF: usize = SECOND * 2 / 5;
-/// Samples from any point of a word within which its edge is sought.
-const LONGEST_WORD: usize = SECOND * 7 / 10;
+/// Speech has less than `HUSH` of its mean energy in more than `HUSHED_SHARE` of frames this many samples long.
+const SYLLABLE_FRAME: usize = SECOND / 50;
+const HUSH: f32 = 0.1;
+const HUSHED_SHARE: f32 = 0.15;
 
 /// Audio at 16 kHz for one run of a model, which knows where in the file it came from.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,21 +65,14 @@ impl Piece {
         Some((first, second))
     }
 
-    /// The samples between two spoken ones, less the words that those belong to: each end moves inwards to a pause,
-    /// or to the quietest point nearby. An end of the piece stays where it is.
-    pub fn between_words(&self, spoken: Range<usize>) -> Range<usize> {
-        let (start, end) = (spoken.start, spoken.end.min(self.samples.len()));
-        let reach = LONGEST_WORD.min(end.saturating_sub(start) / 2);
-        let cut = |stays: Option<usize>, within: Range<usize>| {
-            stays
-                .or_else(|| cut::at_best_pause(self, within.clone(), |_| 1.0))
-                .unwrap_or_else(|| cut::at_quietest(self, within))
-        };
-        if reach == 0 {
-            return end..end;
-        }
-        cut((start == 0).then_some(0), start + reach / 4..start + reach)
-            ..cut((end == self.samples.len()).then_some(end), end - reach..end)
+    /// A place to cut in the best pause that reaches into `within`, if any does.
+    pub fn pause_in(&self, within: Range<usize>) -> Option<usize> {
+        cut::at_best_pause(self, within, |_| 1.0)
+    }
+
+    /// The quietest point of `within`, which must hold some of the samples.
+    pub fn quietest_in(&self, within: Range<usize>) -> usize {
+        cut::at_quietest(self, within.start..within.end.min(self.samples.len()))
     }
 
     /// The piece made of `range` of these samples.
@@ -85,6 +80,14 @@ impl Piece {
         let mut head = self.clone();
         head.split_off(range.end);
         head.split_off(range.start)
+    }
+
+    /// Whether the sound in `range` keeps falling nearly silent, as a voice alone does between syllables and as
+    /// most music does not.
+    pub fn has_syllables(&self, range: Range<usize>) -> bool {
+        let energies: Vec<f32> = self.samples[range].chunks_exact(SYLLABLE_FRAME).map(energy).collect();
+        let hush = HUSH * energies.iter().sum::<f32>() / energies.len() as f32;
+        energies.iter().filter(|&&energy| energy < hush).count() as f32 > HUSHED_SHARE * energies.len() as f32
     }
 
     /// How many of the samples in `range` hold speech.
