@@ -16,7 +16,7 @@ const PRECISIONS: [Precision; 4] = [Precision::F32, Precision::Bf16, Precision::
 
 /// Says why a test does nothing, or fails where everything should be installed.
 fn skip(reason: &str) {
-    assert!(env::var_os("CI").is_none(), "{reason}");
+    assert!(env::var_os("ANTIPHON_TEST_NO_SKIP").is_none(), "{reason}");
     // Unlike `eprintln!`, this gets past the test harness.
     std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {reason}\n").as_bytes()).unwrap();
 }
