@@ -1,6 +1,6 @@
 //! What becomes of a piece once decoding stops: its text is kept and timed, dropped, or heard again.
 
-use antiphon_audio::Piece;
+use antiphon_audio::{Piece, SPEECH_RATE};
 use antiphon_graph::{Call, Input, Segment};
 use antiphon_models::FrontEnd;
 
@@ -17,6 +17,9 @@ use crate::Error;
 /// Whisper's authors take a piece for silence above this probability of no speech, unless its text is likely.
 const NO_SPEECH_PROBABILITY: f32 = 0.6;
 const LIKELY_LOG_PROBABILITY: f32 = -1.0;
+/// Samples under which a doubted piece that does not sound like a voice is not halved again. Music would otherwise
+/// be halved down to single notes.
+const SHORTEST_MUSIC: usize = 8 * SPEECH_RATE as usize;
 
 /// The text of a piece that lies from `start` to `end` seconds in its recording.
 pub struct Part {
@@ -50,8 +53,8 @@ impl Stream {
     }
 
     fn in_halves(&self, front_end: FrontEnd) -> Option<Outcome> {
-        // Music would be halved down to single notes.
-        if self.doubted && !self.piece.has_syllables(0..self.piece.samples().len()) {
+        let len = self.piece.samples().len();
+        if self.doubted && len < SHORTEST_MUSIC && !self.piece.has_syllables(0..len) {
             return None;
         }
         Some(self.again(front_end, <[Piece; 2]>::from(self.piece.split()?).map(|half| (half, true))))
