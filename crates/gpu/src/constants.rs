@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use antiphon_graph::{Error, Plan, Precision};
+use antiphon_graph::{
+    Error, Index, Plan, Precision,
+    plan::{Step, TableId},
+};
 
 use crate::{
     device::{Device, allocate, upload},
@@ -17,6 +20,15 @@ const PIECE_VALUES: usize = 1 << 19;
 /// The format of what is read a row at a time or written by kernels: tables and caches.
 pub fn float_format(model: Precision) -> Precision {
     if model == Precision::F32 { Precision::F32 } else { Precision::Bf16 }
+}
+
+/// Tables of positions stay exact. They are small, and Whisper adds one to a much fainter signal, which rounding
+/// the table would bury.
+pub fn table_format(plan: &Plan, table: TableId, model: Precision) -> Precision {
+    let mut steps = plan.programs.iter().flat_map(|program| &program.steps);
+    let by_position = steps
+        .any(|(_, step)| matches!(step, Step::Lookup { tables, .. } if tables.contains(&(table, Index::Position))));
+    if by_position { Precision::F32 } else { float_format(model) }
 }
 
 pub struct Matrix<D: Device> {
@@ -93,10 +105,10 @@ impl<D: Device> Constants<D> {
                 }),
             }
         });
-        let tables = plan.tables.iter().map(|table| Rows {
+        let tables = plan.tables.iter().enumerate().map(|(id, table)| Rows {
             count: table.shape()[0],
             depth: table.row_len(),
-            format: float_format(precision),
+            format: table_format(plan, TableId(id), precision),
             read: Box::new(|row, out| table.read(row * out.len(), out)),
             release: Box::new(|rows| table.release(rows)),
         });

@@ -10,7 +10,7 @@ use antiphon_graph::{
 };
 
 use crate::{
-    constants::float_format,
+    constants::{float_format, table_format},
     device::Binding,
     kernels::{
         Hardware, Kernel, Real, Strided,
@@ -119,12 +119,22 @@ pub struct Model {
     precision: Precision,
     /// The format of each weight, and whether it is gated.
     weights: Vec<(Precision, bool)>,
+    /// The format of each table.
+    tables: Vec<Precision>,
 }
 
 impl Model {
     pub fn new(plan: &Plan, precision: Precision) -> Self {
         let weights = plan.weights.iter().map(|weight| (weight.precision(precision), weight.gated)).collect();
-        Self { programs: plan.programs.clone(), spaces: plan.spaces, caches: plan.caches.clone(), precision, weights }
+        let tables = (0..plan.tables.len()).map(|id| table_format(plan, TableId(id), precision)).collect();
+        Self {
+            programs: plan.programs.clone(),
+            spaces: plan.spaces,
+            caches: plan.caches.clone(),
+            precision,
+            weights,
+            tables,
+        }
     }
 
     pub fn cache(&self, id: CacheId) -> Cache {
@@ -241,7 +251,7 @@ impl Lowering<'_> {
 
     fn lookup(&mut self, tables: &[(TableId, Index)], out: View) {
         for (at, &(table, index)) in tables.iter().enumerate() {
-            let spec = Lookup { width: out.width, format: float_format(self.model.precision), index, adds: at > 0 };
+            let spec = Lookup { width: out.width, format: self.model.tables[table.0], index, adds: at > 0 };
             let tokens = if index == Index::Token { self.section(Section::Tokens(out.space)) } else { Binding::Unused };
             let arguments = vec![self.spans(out), tokens, Binding::Buffer(Resource::Entries(table)), scratch(out)];
             self.launch(Kernel::Lookup(spec), self.shape.rows(out.space), arguments);
