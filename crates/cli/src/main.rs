@@ -35,7 +35,17 @@ fn log(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+/// Mesa's device-selection layer looks for a display, and prints errors where there is no desktop session.
+#[allow(unsafe_code)]
+fn quieten_mesa() {
+    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: `main` calls this before any other thread exists.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 fn main() -> ExitCode {
+    quieten_mesa();
     let result = match Cli::parse().command {
         Command::Transcribe(args) => transcribe::run(args),
         Command::Bench(Bench::Transcribe(args)) => bench::run(args),

@@ -261,7 +261,12 @@ fn models_devices_and_inspect_describe_this_machine() {
     let models = home.ok("models");
     let on_disk: Vec<_> = models.lines().filter(|line| line.ends_with("yes")).collect();
     assert!(matches!(on_disk[..], [line] if line.starts_with("whisper-base (default)")), "{models}");
-    assert!(home.ok("devices").lines().any(|line| line.starts_with("cpu ")));
+    let devices = home.run("devices");
+    assert!(
+        devices.out.lines().any(|line| line.starts_with("cpu ")) && !devices.err.contains("XDG"),
+        "{}",
+        devices.err
+    );
     let about = home.ok("inspect openai/whisper-base --tensors");
     assert!(
         ["de en", "transcribe, translate", " 0 unused", "[48, 80, 3]"].iter().all(|fact| about.contains(fact)),
