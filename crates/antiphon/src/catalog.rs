@@ -105,7 +105,7 @@ pub(crate) fn locate(hub: &Hub, model: &str, need: Need, report: &dyn Fn(Downloa
     let Some(mut repo) = repo(hub, model)? else { return Ok(model.into()) };
     let mut progress = |Progress { file, done, total }: Progress| report(Download { file, done, total });
     if need == Need::Newest {
-        repo.refresh_with_progress(&mut progress)?;
+        repo.refresh(&mut progress)?;
     }
     // The first of `files` that the repository has. One already here wins, so a warm cache needs no network.
     let mut fetch = |files: &[&str]| -> Result<PathBuf, Error> {

@@ -3,7 +3,7 @@
 use antiphon_graph::{
     AttentionSpec, Backend, CacheId, CacheKind, Call, Combine, Error, Input, Keys, Layout, Outputs, Plan, Precision,
     Span,
-    plan::{Step, View},
+    plan::{Program, Step, View},
 };
 
 use crate::{
@@ -85,14 +85,15 @@ impl<S: Simd> Cpu<S> {
             angles: Vec::new(),
             moments: Aligned::default(),
         };
-        Ok(Self { simd, plan: plan.clone(), weights, buffers: Vec::new(), state, serial: 0 })
+        let most_buffers = plan.programs.iter().map(Program::buffer_count).max().unwrap_or(0);
+        let buffers = (0..most_buffers).map(|_| Aligned::default()).collect();
+        Ok(Self { simd, plan: plan.clone(), weights, buffers, state, serial: 0 })
     }
 }
 
 impl<S: Simd> Backend for Cpu<S> {
     fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
         let program = &self.plan.programs[call.program.0];
-        self.buffers.resize_with(self.buffers.len().max(program.buffer_lens(layout).count()), Aligned::default);
         if let (Some(view), Input::Values(values)) = (program.input, call.input) {
             self.buffers[view.buffer].take(values.len()).copy_from_slice(values);
         }

@@ -6,8 +6,8 @@
 use antiphon_weights::Tensor;
 
 use crate::{
-    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Gather, Graph, Index, Keys, Layout, Matrix, NormKind,
-    Precision, SpaceId, fuse,
+    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Gather, Graph, Index, Keys, Matrix, NormKind, Precision,
+    SpaceId, fuse,
 };
 
 /// An index into [`Plan::weights`].
@@ -181,13 +181,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// How many values each scratch buffer must hold for a call.
-    pub fn buffer_lens<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = usize> + 'a {
-        self.buffer_lens_for(|space| layout.rows(space))
+    /// How many scratch buffers it uses.
+    pub fn buffer_count(&self) -> usize {
+        self.buffers.len()
     }
 
     /// How many values each scratch buffer must hold, given the rows of each space.
-    pub fn buffer_lens_for<'a>(&'a self, rows: impl Fn(SpaceId) -> usize + 'a) -> impl Iterator<Item = usize> + 'a {
+    pub fn buffer_lens<'a>(&'a self, rows: impl Fn(SpaceId) -> usize + 'a) -> impl Iterator<Item = usize> + 'a {
         self.buffers
             .iter()
             .map(move |shapes| shapes.iter().map(|&(space, width)| rows(space) * width).max().unwrap_or(0))

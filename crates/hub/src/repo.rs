@@ -71,12 +71,7 @@ impl Repo {
 
     /// Moves to the revision's newest commit. Every file cached for the old commit is brought up to date first, so an
     /// interruption leaves the old one in use. Unchanged files are not downloaded again.
-    pub fn refresh(&mut self) -> Result<(), Error> {
-        self.refresh_with_progress(&mut |_| {})
-    }
-
-    /// [`refresh`](Repo::refresh), reporting the downloads of changed files.
-    pub fn refresh_with_progress(&mut self, progress: &mut dyn FnMut(Progress)) -> Result<(), Error> {
+    pub fn refresh(&mut self, progress: &mut dyn FnMut(Progress)) -> Result<(), Error> {
         if names::is_commit(&self.id.revision) {
             return Ok(());
         }

@@ -24,7 +24,6 @@ impl Float {
 pub(crate) enum Storage {
     Mapped { file: Arc<Mmap>, offset: usize, float: Float },
     Seeded(Seeded),
-    Values(Arc<[f32]>),
 }
 
 /// A handle on a row-major array. Clones share the data, and tensors are equal when their names are.
@@ -38,12 +37,6 @@ pub struct Tensor {
 impl Tensor {
     pub(crate) fn new(name: &str, shape: &[usize], storage: Storage) -> Self {
         Self { name: name.into(), shape: shape.into(), storage }
-    }
-
-    /// A tensor that owns `values`, which must fill `shape`.
-    pub fn from_values(name: &str, shape: &[usize], values: Vec<f32>) -> Self {
-        assert_eq!(values.len(), shape.iter().product::<usize>(), "{name}");
-        Self::new(name, shape, Storage::Values(values.into()))
     }
 
     /// A tensor of pseudo-random values that occupies no memory.
@@ -83,7 +76,6 @@ impl Tensor {
                 }
             }
             Storage::Seeded(seeded) => out.iter_mut().zip(start..).for_each(|(value, at)| *value = seeded.value(at)),
-            Storage::Values(values) => out.copy_from_slice(&values[start..start + out.len()]),
         }
     }
 

@@ -143,7 +143,7 @@ impl Model {
 
     pub fn lower(&self, shape: &Shape, hardware: Hardware, table_alignment: usize) -> Lowered {
         let program = &self.programs[shape.program.0];
-        let scratch = program.buffer_lens_for(|space| shape.rows(space)).chain([0]).collect();
+        let scratch = program.buffer_lens(|space| shape.rows(space)).chain([0]).collect();
         let lowered = Lowered { launches: Vec::new(), table: Table::new(table_alignment), scratch };
         let mut lowering = Lowering { model: self, shape, hardware, lowered, written: Vec::new() };
         program.steps.iter().for_each(|(_, step)| lowering.step(step));

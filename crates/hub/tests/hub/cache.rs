@@ -76,7 +76,7 @@ fn files_stay_on_one_commit_until_a_refresh() {
     f.assert_gets_weights();
 
     let mut repo = f.repo();
-    repo.refresh().unwrap();
+    repo.refresh(&mut |_| {}).unwrap();
     assert_eq!(read(&repo, "config.json").unwrap().unwrap(), b"new");
     assert_eq!(fs::read(f.repo().cached("model.bin").unwrap()).unwrap(), b"new weights");
     assert!(read(&bystander, "model.bin").unwrap().unwrap() == f.weights);
@@ -89,7 +89,7 @@ fn an_interrupted_refresh_leaves_the_old_model() {
     read(&f.repo(), "config.json").unwrap();
     f.server.push(NEW, &[("config.json", CONFIG), ("model.bin", b"new weights")]);
     f.server.state().faults.extend([Fault::CutAfter(0); 20]);
-    assert!(matches!(f.repo().refresh(), Err(Error::Interrupted { .. })));
+    assert!(matches!(f.repo().refresh(&mut |_| {}), Err(Error::Interrupted { .. })));
 
     f.settings.offline = true;
     f.assert_gets_weights();
@@ -103,7 +103,7 @@ fn a_refresh_reuses_unchanged_files_with_or_without_symlinks() {
         f.settings.symlinks = symlinks;
         f.assert_gets_weights();
         f.server.push(NEW, &[("model.bin", &f.weights)]);
-        f.repo().refresh().unwrap();
+        f.repo().refresh(&mut |_| {}).unwrap();
         f.assert_gets_weights();
         assert_eq!(f.server.take_downloads(), [0]);
         let path = f.repo().cached("model.bin").unwrap();
