@@ -2,17 +2,18 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
     path::{Component, Path},
     sync::{Arc, Mutex},
 };
 
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::{
-    Error, read_json,
-    tensor::{Float, Storage, Tensor},
+    Error,
+    encoding::Encoding,
+    mapped::MappedFile,
+    read_json,
+    tensor::{Storage, Tensor},
 };
 
 /// The weights file of an unsharded checkpoint.
@@ -38,7 +39,7 @@ pub struct Entry {
     /// Its dimensions, outermost first.
     pub shape: Vec<usize>,
     dtype: Dtype,
-    file: Arc<Mmap>,
+    file: Arc<MappedFile>,
     offset: usize,
 }
 
@@ -78,15 +79,10 @@ impl Checkpoint {
         Self { seed: Some(seed), ..Self::default() }
     }
 
-    #[allow(unsafe_code)]
     fn map(&mut self, path: &Path) -> Result<(), Error> {
-        let io = |cause| Error::Io { path: path.into(), cause };
-        // SAFETY: the map is only read. As in every engine that maps weights, the file must not be rewritten in
-        // place meanwhile; the Hub cache only ever renames finished files into position.
-        let file = Arc::new(unsafe { Mmap::map(&File::open(path).map_err(io)?) }.map_err(io)?);
+        let file = MappedFile::open(path)?;
         // This checks that the tensors' sizes match their shapes and exactly fill the file.
-        let (header_len, header) = SafeTensors::read_metadata(&file)
-            .map_err(|cause| Error::Damaged { path: path.into(), cause: cause.to_string() })?;
+        let (header_len, header) = SafeTensors::read_metadata(&file).map_err(|cause| file.damaged(cause))?;
         for (name, info) in header.tensors() {
             let offset = size_of::<u64>() + header_len + info.data_offsets.0;
             self.entries
@@ -105,13 +101,9 @@ impl Checkpoint {
         if entry.shape != shape {
             return Err(Error::Shape { name: name.into(), found: entry.shape.clone(), expected: shape.into() });
         }
-        let float = match entry.dtype {
-            Dtype::F32 => Float::F32,
-            Dtype::F16 => Float::F16,
-            Dtype::BF16 => Float::Bf16,
-            _ => return Err(Error::Dtype { name: name.into(), dtype: entry.dtype() }),
-        };
-        Ok(Tensor::new(name, shape, Storage::Mapped { file: entry.file.clone(), offset: entry.offset, float }))
+        let encoding =
+            Encoding::named(&entry.dtype()).ok_or_else(|| Error::Dtype { name: name.into(), dtype: entry.dtype() })?;
+        Ok(Tensor::new(name, shape, Storage::Mapped { file: entry.file.clone(), offset: entry.offset, encoding }))
     }
 
     /// Every stored tensor, by name.

@@ -3,12 +3,16 @@
 //! Opening a checkpoint reads only its headers. A backend converts each [`Tensor`] to its own layout a few rows at
 //! a time, so a model is never held in memory twice.
 
+mod block;
 mod checkpoint;
+mod encoding;
+mod mapped;
 mod seeded;
 mod tensor;
 
 use std::path::{Path, PathBuf};
 
+pub use block::{BLOCK, Block, Coding};
 pub use checkpoint::{Checkpoint, Entry, INDEX_FILE, SINGLE_FILE, shard_names};
 pub use tensor::Tensor;
 

@@ -2,28 +2,16 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use half::{bf16, f16};
-use memmap2::Mmap;
+use crate::{BLOCK, Block, Coding, Error, encoding::Encoding, mapped::MappedFile, seeded::Seeded};
 
-use crate::seeded::Seeded;
-
-#[derive(Clone, Copy)]
-pub(crate) enum Float {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Float {
-    fn bytes(self) -> usize {
-        if matches!(self, Self::F32) { 4 } else { 2 }
-    }
-}
+type FillRow = dyn Fn(usize, &mut [f32]) + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Storage {
-    Mapped { file: Arc<Mmap>, offset: usize, float: Float },
+    Mapped { file: Arc<MappedFile>, offset: usize, encoding: Encoding },
     Seeded(Seeded),
+    SeededBlocks(Seeded, Coding),
+    Computed { row_len: usize, row: Arc<FillRow> },
 }
 
 /// A handle on a row-major array. Clones share the data, and tensors are equal when their names are.
@@ -44,6 +32,23 @@ impl Tensor {
         Self::new(name, shape, Storage::Seeded(Seeded::new(seed, name, shape)))
     }
 
+    /// Like [`seeded`](Self::seeded), but quantised. Its scales and offsets are exact in f16.
+    pub fn seeded_blocks(seed: u64, name: &str, shape: &[usize], coding: Coding) -> Self {
+        Self::new(name, shape, Storage::SeededBlocks(Seeded::new(seed, name, shape), coding))
+    }
+
+    /// A tensor whose rows `row` computes when they are read. A tensor of one dimension is a single row.
+    pub fn from_rows(name: &str, shape: &[usize], row: impl Fn(usize, &mut [f32]) + Send + Sync + 'static) -> Self {
+        let row_len = shape.iter().skip(usize::from(shape.len() > 1)).product();
+        Self::new(name, shape, Storage::Computed { row_len, row: Arc::new(row) })
+    }
+
+    /// The same values under another `shape`.
+    pub fn reshaped(&self, shape: &[usize]) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), self.shape.iter().product::<usize>(), "{self:?} as {shape:?}");
+        Self { shape: shape.into(), ..self.clone() }
+    }
+
     /// Its name in the checkpoint.
     pub fn name(&self) -> &str {
         &self.name
@@ -59,23 +64,49 @@ impl Tensor {
         self.shape.iter().skip(1).product()
     }
 
+    /// How its blocks are coded, if it is quantised.
+    pub fn coding(&self) -> Option<Coding> {
+        match &self.storage {
+            Storage::Mapped { encoding, .. } => encoding.coding(),
+            Storage::SeededBlocks(_, coding) => Some(*coding),
+            Storage::Seeded(_) | Storage::Computed { .. } => None,
+        }
+    }
+
+    /// Fills `out` with the blocks of a quantised tensor, from the one that holds flat index `first_block * BLOCK`.
+    pub fn read_blocks(&self, first_block: usize, out: &mut [Block]) {
+        match &self.storage {
+            Storage::Mapped { file, offset, encoding } => encoding.read_blocks(&file[*offset..], first_block, out),
+            Storage::SeededBlocks(seeded, coding) => {
+                out.iter_mut().zip(first_block..).for_each(|(block, at)| *block = seeded.block(at, *coding));
+            }
+            Storage::Seeded(_) | Storage::Computed { .. } => unreachable!("{self:?} is not quantised"),
+        }
+    }
+
     /// Fills `out` with the values from flat index `start` on.
     pub fn read(&self, start: usize, out: &mut [f32]) {
-        fn convert<const N: usize>(bytes: &[u8], out: &mut [f32], widen: impl Fn([u8; N]) -> f32) {
-            for (value, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
-                *value = widen(*bytes);
-            }
+        if let Some(coding) = self.coding() {
+            return read_in_pieces(start, out, &mut [0.0; 8 * BLOCK], |piece, values| {
+                let mut blocks = [Block::default(); 8];
+                let count = (self.shape.iter().product::<usize>() / BLOCK - 8 * piece).min(8);
+                self.read_blocks(8 * piece, &mut blocks[..count]);
+                values.as_chunks_mut().0.iter_mut().zip(&blocks).for_each(|(out, block)| *out = block.values(coding));
+            });
         }
         match &self.storage {
-            Storage::Mapped { file, offset, float } => {
-                let bytes = &file[offset + start * float.bytes()..][..out.len() * float.bytes()];
-                match float {
-                    Float::F32 => convert(bytes, out, f32::from_le_bytes),
-                    Float::F16 => convert(bytes, out, |b| f16::from_le_bytes(b).to_f32_const()),
-                    Float::Bf16 => convert(bytes, out, |b| bf16::from_le_bytes(b).to_f32()),
+            Storage::Mapped { file, offset, encoding } => encoding.read_floats(&file[*offset..], start, out),
+            Storage::Seeded(seeded) | Storage::SeededBlocks(seeded, _) => {
+                out.iter_mut().zip(start..).for_each(|(value, at)| *value = seeded.value(at));
+            }
+            Storage::Computed { row_len, row } => {
+                let whole_rows = start.is_multiple_of(*row_len) && out.len().is_multiple_of(*row_len);
+                if whole_rows {
+                    out.chunks_mut(*row_len).zip(start / row_len..).for_each(|(out, index)| row(index, out));
+                } else {
+                    read_in_pieces(start, out, &mut vec![0.0; *row_len], &**row);
                 }
             }
-            Storage::Seeded(seeded) => out.iter_mut().zip(start..).for_each(|(value, at)| *value = seeded.value(at)),
         }
     }
 
@@ -86,19 +117,41 @@ impl Tensor {
         values
     }
 
-    /// Stops counting the file pages behind `rows` as this process's memory. They can still be read.
-    #[allow(unsafe_code)]
-    #[cfg_attr(not(unix), allow(unused_variables))]
-    pub fn release(&self, rows: Range<usize>) {
-        #[cfg(unix)]
-        if let Storage::Mapped { file, offset, float } = &self.storage {
-            let row_bytes = self.row_len() * float.bytes();
-            let (start, len) = (offset + rows.start * row_bytes, rows.len() * row_bytes);
-            assert!(start + len <= file.len());
-            // SAFETY: the range lies in a read-only map of a file, so dropped pages come back with the same bytes.
-            // A refusal only leaves them resident.
-            let _ = unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+    /// Asks the system to start reading `rows` from the disk, and returns at once.
+    pub fn prefetch(&self, rows: Range<usize>) {
+        if let Some((file, bytes)) = self.stored(rows) {
+            file.prefetch(bytes);
         }
+    }
+
+    /// Brings `rows` into memory. Where reading them would kill the process, as after the file has been cut short,
+    /// this gives an error.
+    pub fn fetch(&self, rows: Range<usize>) -> Result<(), Error> {
+        self.stored(rows).map_or(Ok(()), |(file, bytes)| file.fetch(bytes))
+    }
+
+    /// Stops counting the file pages behind `rows` as this process's memory. They can still be read.
+    pub fn release(&self, rows: Range<usize>) {
+        if let Some((file, bytes)) = self.stored(rows) {
+            file.release(bytes);
+        }
+    }
+
+    fn stored(&self, rows: Range<usize>) -> Option<(&MappedFile, Range<usize>)> {
+        let Storage::Mapped { file, offset, encoding } = &self.storage else { return None };
+        let position = |row| offset + encoding.bytes(row * self.row_len());
+        Some((file, position(rows.start)..position(rows.end)))
+    }
+}
+
+/// Fills `out` from flat index `start` of values that `fill` can only give in numbered pieces as long as `piece`.
+fn read_in_pieces(mut start: usize, mut out: &mut [f32], piece: &mut [f32], fill: impl Fn(usize, &mut [f32])) {
+    while !out.is_empty() {
+        fill(start / piece.len(), piece);
+        let available = &piece[start % piece.len()..];
+        let (now, later) = out.split_at_mut(available.len().min(out.len()));
+        now.copy_from_slice(&available[..now.len()]);
+        (start, out) = (start + now.len(), later);
     }
 }
 
