@@ -45,7 +45,7 @@ impl ModelInfo {
         let tensors = checkpoint.entries().iter().map(|(name, entry)| TensorInfo {
             name: name.clone(),
             shape: entry.shape.clone(),
-            dtype: entry.dtype(),
+            dtype: entry.dtype.clone(),
             used: used.contains_key(name),
         });
         Ok(Self {

@@ -1,18 +1,20 @@
-//! A model's tensors by name, from one safetensors file or several.
+//! A model's tensors by name, from one file or several.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 use crate::{
-    Error,
+    Error, Metadata,
     encoding::Encoding,
+    gguf,
     mapped::MappedFile,
     read_json,
+    seeded::Seeded,
     tensor::{Storage, Tensor},
 };
 
@@ -38,89 +40,122 @@ pub fn shard_names(path: &Path) -> Result<BTreeSet<String>, Error> {
 pub struct Entry {
     /// Its dimensions, outermost first.
     pub shape: Vec<usize>,
-    dtype: Dtype,
-    file: Arc<MappedFile>,
-    offset: usize,
+    /// Its stored type, such as `BF16` or `Q4_K`.
+    pub dtype: String,
+    pub(crate) file: Arc<MappedFile>,
+    pub(crate) offset: usize,
 }
 
-impl Entry {
-    /// The stored type, as safetensors names it.
-    pub fn dtype(&self) -> String {
-        self.dtype.to_string()
-    }
-}
+type Rename = dyn Fn(&str) -> String + Send + Sync;
 
 /// The source of a model's weights. It remembers what was asked for, so a loader can be checked against a file.
 #[derive(Default)]
 pub struct Checkpoint {
+    source: Arc<Source>,
+    rename: Option<Box<Rename>>,
+}
+
+#[derive(Default)]
+struct Source {
     entries: BTreeMap<String, Entry>,
+    metadata: Option<Metadata>,
     seed: Option<u64>,
     requested: Mutex<BTreeMap<String, Vec<usize>>>,
 }
 
 impl Checkpoint {
-    /// Maps the checkpoint in `folder`.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let mut checkpoint = Self::default();
-        if folder.join(SINGLE_FILE).exists() {
-            checkpoint.map(&folder.join(SINGLE_FILE))?;
-        } else if folder.join(INDEX_FILE).exists() {
-            for shard in shard_names(&folder.join(INDEX_FILE))? {
-                checkpoint.map(&folder.join(shard))?;
-            }
+    /// Maps a GGUF file, or the safetensors checkpoint in a folder.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        if path.is_file() {
+            let (metadata, entries) = gguf::open(path)?;
+            Ok(Self::new(Source { entries, metadata: Some(metadata), ..Source::default() }))
+        } else if path.join(SINGLE_FILE).exists() {
+            Self::safetensors([path.join(SINGLE_FILE)])
+        } else if path.join(INDEX_FILE).exists() {
+            Self::safetensors(shard_names(&path.join(INDEX_FILE))?.iter().map(|shard| path.join(shard)))
         } else {
-            return Err(Error::NoWeights(folder.into()));
+            Err(Error::NoWeights(path.into()))
         }
-        Ok(checkpoint)
+    }
+
+    /// Maps the safetensors files at `paths`.
+    pub fn safetensors(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self, Error> {
+        let mut entries = BTreeMap::new();
+        for path in paths {
+            let file = MappedFile::open(&path)?;
+            // This checks that the tensors' sizes match their shapes and exactly fill the file.
+            let (header_len, header) = SafeTensors::read_metadata(&file).map_err(|cause| file.damaged(cause))?;
+            for (name, info) in header.tensors() {
+                let offset = size_of::<u64>() + header_len + info.data_offsets.0;
+                let (shape, dtype) = (info.shape.clone(), info.dtype.to_string());
+                entries.insert(name, Entry { shape, dtype, file: file.clone(), offset });
+            }
+        }
+        Ok(Self::new(Source { entries, ..Source::default() }))
     }
 
     /// A checkpoint that answers every request with values derived from `seed` and the name.
     pub fn random(seed: u64) -> Self {
-        Self { seed: Some(seed), ..Self::default() }
+        Self::new(Source { seed: Some(seed), ..Source::default() })
     }
 
-    fn map(&mut self, path: &Path) -> Result<(), Error> {
-        let file = MappedFile::open(path)?;
-        // This checks that the tensors' sizes match their shapes and exactly fill the file.
-        let (header_len, header) = SafeTensors::read_metadata(&file).map_err(|cause| file.damaged(cause))?;
-        for (name, info) in header.tensors() {
-            let offset = size_of::<u64>() + header_len + info.data_offsets.0;
-            self.entries
-                .insert(name, Entry { shape: info.shape.clone(), dtype: info.dtype, file: file.clone(), offset });
-        }
-        Ok(())
+    fn new(source: Source) -> Self {
+        Self { source: Arc::new(source), rename: None }
+    }
+
+    /// The same checkpoint for a model that knows its tensors by other names: `rename` gives the stored name for each.
+    /// Tensors carry the model's names, while errors and [`requested`](Self::requested) give the stored ones.
+    pub fn renamed(&self, rename: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        Self { source: self.source.clone(), rename: Some(Box::new(rename)) }
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        self.rename.as_ref().map_or_else(|| name.into(), |rename| rename(name))
+    }
+
+    /// Whether its files hold a tensor called `name`. A random checkpoint has no files.
+    pub fn stores(&self, name: &str) -> bool {
+        self.source.entries.contains_key(&self.stored_name(name))
     }
 
     /// The tensor called `name`, which must have `shape`.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
-        self.requested.lock().expect("no holder panics").insert(name.into(), shape.into());
-        if let Some(seed) = self.seed {
-            return Ok(Tensor::seeded(seed, name, shape));
+        let stored = self.stored_name(name);
+        self.source.requested.lock().expect("no holder panics").insert(stored.clone(), shape.into());
+        if let Some(seed) = self.source.seed {
+            return Ok(Tensor::new(name, shape, Storage::Seeded(Seeded::new(seed, &stored, shape))));
         }
-        let entry = self.entries.get(name).ok_or_else(|| Error::Missing(name.into()))?;
-        if entry.shape != shape {
-            return Err(Error::Shape { name: name.into(), found: entry.shape.clone(), expected: shape.into() });
+        let Some(entry) = self.source.entries.get(&stored) else { return Err(Error::Missing(stored)) };
+        // GGUF leaves out dimensions of one.
+        let matters = |len: &&usize| **len != 1 || self.source.metadata.is_none();
+        if entry.shape.iter().filter(matters).ne(shape.iter().filter(matters)) {
+            return Err(Error::Shape { name: stored, found: entry.shape.clone(), expected: shape.into() });
         }
         let encoding =
-            Encoding::named(&entry.dtype()).ok_or_else(|| Error::Dtype { name: name.into(), dtype: entry.dtype() })?;
+            Encoding::named(&entry.dtype).ok_or(Error::Dtype { name: stored, dtype: entry.dtype.clone() })?;
         Ok(Tensor::new(name, shape, Storage::Mapped { file: entry.file.clone(), offset: entry.offset, encoding }))
     }
 
     /// Every stored tensor, by name.
     pub fn entries(&self) -> &BTreeMap<String, Entry> {
-        &self.entries
+        &self.source.entries
+    }
+
+    /// The keys and values of a GGUF file.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.source.metadata.as_ref()
     }
 
     /// The names and shapes that [`get`](Self::get) has been asked for.
     pub fn requested(&self) -> BTreeMap<String, Vec<usize>> {
-        self.requested.lock().expect("no holder panics").clone()
+        self.source.requested.lock().expect("no holder panics").clone()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use half::{bf16, f16};
-    use safetensors::tensor::TensorView;
+    use safetensors::{Dtype, tensor::TensorView};
 
     use super::*;
 

@@ -1,4 +1,4 @@
-//! Checkpoints: named tensors, read from memory-mapped safetensors files or derived from a seed.
+//! Checkpoints: named tensors, read from memory-mapped safetensors or GGUF files, or derived from a seed.
 //!
 //! Opening a checkpoint reads only its headers. A backend converts each [`Tensor`] to its own layout a few rows at
 //! a time, so a model is never held in memory twice.
@@ -6,6 +6,7 @@
 mod block;
 mod checkpoint;
 mod encoding;
+mod gguf;
 mod mapped;
 mod seeded;
 mod tensor;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 pub use block::{BLOCK, Block, Coding};
 pub use checkpoint::{Checkpoint, Entry, INDEX_FILE, SINGLE_FILE, shard_names};
+pub use gguf::{Metadata, gguf_parts, split_gguf_name};
 pub use tensor::Tensor;
 
 /// Why a checkpoint, or one tensor of it, cannot be used.
@@ -24,15 +26,17 @@ pub enum Error {
     Io { path: PathBuf, cause: std::io::Error },
     #[error("{path} is damaged ({cause}); download or copy it again")]
     Damaged { path: PathBuf, cause: String },
+    #[error("cannot use {path}: {cause}")]
+    Unusable { path: PathBuf, cause: String },
     #[error("{path} does not describe a supported model: {cause}")]
     Json { path: PathBuf, cause: serde_json::Error },
-    #[error("{0} has no {SINGLE_FILE} or {INDEX_FILE}; only safetensors checkpoints are supported")]
+    #[error("{0} has no {SINGLE_FILE} or {INDEX_FILE}; only safetensors and GGUF files are supported")]
     NoWeights(PathBuf),
-    #[error("the checkpoint has no tensor {0}; its weights and config.json do not belong together")]
+    #[error("the checkpoint has no tensor {0}; its weights and config do not belong together")]
     Missing(String),
-    #[error("tensor {name} has shape {found:?}, but config.json implies {expected:?}")]
+    #[error("tensor {name} has shape {found:?}, but the config implies {expected:?}")]
     Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
-    #[error("tensor {name} is stored as {dtype}; F32, F16 and BF16 are supported")]
+    #[error("tensor {name} is stored as {dtype}; the supported types are {:?}", encoding::Encoding::ALL)]
     Dtype { name: String, dtype: String },
 }
 
