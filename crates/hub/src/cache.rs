@@ -130,17 +130,6 @@ impl Cache {
     }
 }
 
-pub fn repos(cache_dir: &Path) -> Vec<String> {
-    let mut repos: Vec<String> = entries(cache_dir)
-        .filter_map(|(folder, path)| {
-            let repo = folder.strip_prefix("models--")?.replace("--", "/");
-            (names::is_repo(&repo) && !files_below(&path.join("snapshots")).is_empty()).then_some(repo)
-        })
-        .collect();
-    repos.sort();
-    repos
-}
-
 pub fn create_parent(path: &Path) -> Result<(), Error> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::at(parent)))
 }

@@ -62,9 +62,4 @@ impl Hub {
     pub fn repo(&self, id: &str) -> Result<Repo, Error> {
         Ok(Repo::open(self.client.clone(), id.parse()?))
     }
-
-    /// The sorted ids of the models with at least one whole file in the cache, whichever program fetched it.
-    pub fn cached_repos(&self) -> Vec<String> {
-        cache::repos(self.cache_dir())
-    }
 }

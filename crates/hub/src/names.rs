@@ -23,7 +23,7 @@ impl FromStr for RepoId {
     }
 }
 
-pub fn is_repo(repo: &str) -> bool {
+fn is_repo(repo: &str) -> bool {
     // `--` stands for the slash in a folder's name, so it must not arise any other way.
     let is_part = |part: &str| {
         is_word(part, 96)

@@ -1,6 +1,8 @@
-//! The Hub's protocol. Only `/owner/name/resolve/REVISION/FILE` is used, since every mirror serves that.
+//! The Hub's protocol. Everything but a list of files comes from `/owner/name/resolve/REVISION/FILE`, since every
+//! mirror serves that.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use ureq::http::Method;
 
 use crate::http::{Client, Response, header};
@@ -95,11 +97,43 @@ impl Remote<'_> {
         }
     }
 
+    /// The sorted names of a commit's files, less any that could not be stored safely.
+    pub fn files(self, commit: &str) -> Result<Vec<String>, Error> {
+        #[derive(Deserialize)]
+        struct Model {
+            siblings: Vec<File>,
+        }
+        #[derive(Deserialize)]
+        struct File {
+            rfilename: String,
+        }
+        let body = self.with_retries(|| {
+            let path = format!("/api/models/{}/revision/{commit}", self.repo);
+            let mut response = self.client.request(Method::GET, &path, 0, |_| true)?;
+            if !response.status().is_success() {
+                return Err(self.refusal(commit, &response));
+            }
+            // ureq stops reading at 10 MB.
+            let interrupted =
+                |cause: ureq::Error| Error::Interrupted { host: self.client.host(), cause: cause.to_string() };
+            response.body_mut().read_to_vec().map_err(interrupted)
+        })?;
+        let model: Model = serde_json::from_slice(&body).map_err(|_| self.protocol_error("no valid list of files"))?;
+        let mut files: Vec<_> = model.siblings.into_iter().map(|file| file.rfilename).collect();
+        files.retain(|file| names::is_relative_path(file));
+        files.sort();
+        Ok(files)
+    }
+
     fn head(self, revision: &str, file: &str) -> Result<Head, Error> {
-        // A server that cannot be reached at all is not retried, so that working without a network stays quick.
+        self.with_retries(|| self.head_once(revision, file))
+    }
+
+    /// A server that cannot be reached at all is not retried, so that working without a network stays quick.
+    fn with_retries<T>(self, attempt: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
         let mut failures = 0;
         loop {
-            match self.head_once(revision, file) {
+            match attempt() {
                 Err(error) if error.is_transient() => self.client.back_off(&mut failures, error)?,
                 result => return result,
             }

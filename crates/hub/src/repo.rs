@@ -35,6 +35,17 @@ impl Repo {
         Some(self.cache.file(commit, file)).filter(|path| path.is_file())
     }
 
+    /// The sorted names of the files that the cache holds. Never touches the network.
+    pub fn cached_files(&self) -> Vec<String> {
+        self.known_commit().map(|commit| self.cache.files(commit)).unwrap_or_default()
+    }
+
+    /// The sorted names of all its files. Always asks the server.
+    pub fn list(&self) -> Result<Vec<String>, Error> {
+        let remote = self.remote("the list of files")?;
+        remote.files(self.known_commit().map_or_else(|| self.pin_newest("README.md"), Ok)?)
+    }
+
     /// The file's path, after downloading it if need be. `None` means that the repository has no such file.
     pub fn get(&self, file: &str, progress: &mut dyn FnMut(Progress)) -> Result<Option<PathBuf>, Error> {
         if !names::is_relative_path(file) {
@@ -75,7 +86,7 @@ impl Repo {
         if names::is_commit(&self.id.revision) {
             return Ok(());
         }
-        let files = self.known_commit().map(|old| self.cache.files(old)).unwrap_or_default();
+        let files = self.cached_files();
         let newest = self.remote("the newest commit")?.commit(&self.id.revision, files.first().map(String::as_str))?;
         for file in &files {
             self.get_at(&newest, file, progress)?;

@@ -18,7 +18,7 @@ fn writes_the_standard_layout() {
     assert_eq!(read(&f.repo(), "empty").unwrap().unwrap(), b"");
     assert_eq!(read(&f.repo(), "absent.json").unwrap(), None);
     assert!(f.path(".no_exist").join(OLD).join("absent.json").is_file());
-    assert_eq!(f.hub().cached_repos(), ["o/m"]);
+    assert_eq!(f.repo().cached_files(), ["empty", name]);
 }
 
 #[test]
@@ -119,6 +119,18 @@ fn a_deleted_blob_is_fetched_again() {
     f.assert_gets_weights();
     fs::remove_file(f.weights_blob()).unwrap();
     assert_eq!(f.repo().cached("model.bin"), None);
-    assert!(f.hub().cached_repos().is_empty());
+    assert!(f.repo().cached_files().is_empty());
     f.assert_gets_weights();
+}
+
+#[test]
+fn a_listing_is_of_the_pinned_commit_and_survives_a_cut() {
+    let f = Fixture::new();
+    f.server.push(OLD, &[("config.json", CONFIG), ("a/b.gguf", b""), ("../outside", b"")]);
+    f.server.state().faults.push_back(crate::server::Fault::CutAfter(5));
+    assert_eq!(f.repo().list().unwrap(), ["a/b.gguf", "config.json"]);
+    f.server.push(NEW, &[("config.json", CONFIG)]);
+    assert_eq!(f.repo().list().unwrap().len(), 2);
+    f.server.state().canned = Some((200, String::new()));
+    assert!(f.repo().list().unwrap_err().to_string().contains("no valid list of files"));
 }

@@ -131,6 +131,15 @@ impl State {
         if let Some((status, headers)) = self.canned.clone() {
             return empty(status, headers);
         }
+        if let Some(files) = request.path.strip_prefix("/api/models/o/m/revision/").and_then(|at| self.commits.get(at))
+        {
+            let siblings: Vec<_> = files.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
+            return contents(
+                serde_json::json!({"siblings": siblings}).to_string().as_bytes(),
+                0,
+                self.faults.pop_front(),
+            );
+        }
         let parts: Vec<_> = request.path.splitn(6, '/').collect();
         let ["", "o", name, route, revision, escaped_file] = parts[..] else { return empty(400, String::new()) };
         let file = percent_encoding::percent_decode_str(escaped_file).decode_utf8_lossy();
