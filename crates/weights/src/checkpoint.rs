@@ -146,6 +146,11 @@ impl Checkpoint {
         self.source.metadata.as_ref()
     }
 
+    /// The shape that [`get`](Self::get) has been asked for under `name`.
+    pub fn requested_shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.source.requested.lock().expect("no holder panics").get(&self.stored_name(name)).cloned()
+    }
+
     /// The names and shapes that [`get`](Self::get) has been asked for.
     pub fn requested(&self) -> BTreeMap<String, Vec<usize>> {
         self.source.requested.lock().expect("no holder panics").clone()

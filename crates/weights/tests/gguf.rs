@@ -48,6 +48,7 @@ fn sample() -> Vec<u8> {
         field("a.half", 6, &0.5f32.to_le_bytes()),
         field("a.on", 7, &[1]),
         array("a.words", 8, 2, &[string("x"), string("")].concat()),
+        array("scores", 6, 1, &(-1.5f32).to_le_bytes()),
         array("a.kinds", 1, 2, &[3, 255]),
     ];
     file(&fields, &[listing("w", &[2], F32, 0)], 256, [1.5f32, -2.0].map(f32::to_le_bytes).as_flattened())
@@ -108,6 +109,7 @@ fn metadata_reads_back_by_type() {
     assert_eq!((metadata.integer::<i32>("a.small"), metadata.integer::<u32>("a.small")), (Some(-2), None));
     assert_eq!((metadata.float("a.half"), metadata.flag("a.on")), (Some(0.5), Some(true)));
     assert!(metadata.strings("a.words").unwrap().eq(["x", ""]) && metadata.integers("a.kinds").unwrap().eq([3, -1]));
+    assert!(metadata.floats("scores").unwrap().eq([-1.5]) && metadata.floats("a.kinds").is_none());
     let section = json!({"name": "é", "small": -2, "half": 0.5, "on": true, "words": ["x", ""], "kinds": [3, -1]});
     assert_eq!(Some(&metadata.section("a.")), section.as_object());
 }

@@ -131,6 +131,12 @@ impl Metadata {
         fits.then(|| self.items(field).map(|bytes| field.kind.json(bytes).as_i64().unwrap_or(i64::MAX)))
     }
 
+    /// An array of floating-point numbers. Those that are not finite become negative infinity.
+    pub fn floats<'a>(&'a self, key: &str) -> Option<impl ExactSizeIterator<Item = f32> + use<'a>> {
+        let field = self.fields.get(key).filter(|field| field.len.is_some() && matches!(field.kind, Kind::Float(_)))?;
+        Some(self.items(field).map(|bytes| field.kind.json(bytes).as_f64().unwrap_or(f64::NEG_INFINITY) as f32))
+    }
+
     /// The fields whose keys start with `prefix`, under the rest of their keys. Arrays of thousands are null.
     pub fn section(&self, prefix: &str) -> serde_json::Map<String, Value> {
         let fields = self.fields.iter().filter_map(|(key, field)| Some((key.strip_prefix(prefix)?, field)));
