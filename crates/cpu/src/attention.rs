@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use antiphon_graph::{AttentionSpec, Heads, Pairing, Rope, Span, plan::View};
+use antiphon_graph::{
+    AttentionSpec, Heads, NormKind, Pairing, Rope, Span,
+    plan::{Affine, View},
+};
 
 use crate::{
     backend::{Context, Scratch},
     block::BLOCK,
     cache::{Cache, Head},
-    math::{exponentiate, largest},
+    math::{self, exponentiate, largest},
     multiply::ROW_GROUP,
     panels::Panels,
     simd::Simd,
@@ -71,15 +74,20 @@ pub struct Attention<'a, S: Simd> {
     pub cache: &'a Cache<S>,
     pub spec: &'a AttentionSpec,
     pub angles: Option<&'a Angles>,
+    /// Of queries, and of keys.
+    pub norms: [Option<Affine>; 2],
     /// Given a segment's number and span.
     pub place: &'a (dyn Fn(usize, Span) -> Place + Sync),
 }
 
 impl<S: Simd> Attention<'_, S> {
-    /// Copies one head of a row into `out`, rotated to its position.
+    /// Copies one head of a row into `out`, normed, and rotated to its position.
     #[inline(always)]
-    fn read_head(&self, view: &View, span: Span, row: usize, head: usize, out: &mut [f32]) {
+    fn read_head(&self, view: &View, norm: Option<&Affine>, span: Span, row: usize, head: usize, out: &mut [f32]) {
         out.copy_from_slice(&self.cx.row(view, row)[head * out.len()..][..out.len()]);
+        if let Some(affine) = norm {
+            self.cx.norm(out, NormKind::Rms, affine);
+        }
         if let Some(angles) = self.angles {
             angles.rotate(out, span.position + row - span.start);
         }
@@ -95,7 +103,7 @@ impl<S: Simd> Attention<'_, S> {
             || {
                 let key = scratch.row.take(dim);
                 for at in 0..span.len {
-                    self.read_head(&keys, span, span.start + at, head, key);
+                    self.read_head(&keys, self.norms[1].as_ref(), span, span.start + at, head, key);
                     stored.write_key(simd, place.first + at, key);
                 }
                 let row = |at| &self.cx.row(&values, span.start + at)[head * dim..][..dim];
@@ -124,12 +132,13 @@ impl<S: Simd> Attention<'_, S> {
         }
     }
 
-    /// Leaves the scores of `rows` against the panels that cover `keys` in `scratch.sums`, and returns their stride.
+    /// Leaves the scores of some `heads` of `rows` against the panels that cover `keys` in `scratch.sums`, head by
+    /// head, and returns their stride.
     fn score(
         &self,
         query: &View,
         (span, rows): (Span, Range<usize>),
-        (head, stored): (usize, &Head<S>),
+        (heads, stored): (Range<usize>, &Head<S>),
         keys: Range<usize>,
         scratch: &mut Scratch,
     ) -> usize {
@@ -140,23 +149,31 @@ impl<S: Simd> Attention<'_, S> {
                 scratch.left.set(
                     simd,
                     self.cache.format,
-                    rows.len(),
+                    heads.len() * rows.len(),
                     self.spec.heads.dim,
                     #[inline(always)]
                     |at, values| {
-                        self.read_head(query, span, rows.start + at, head, values);
+                        let (row, head) = (rows.start + at % rows.len(), heads.start + at / rows.len());
+                        self.read_head(query, self.norms[0].as_ref(), span, row, head, values);
                         values.iter_mut().for_each(|value| *value *= self.spec.scale);
                     },
                 );
             },
         );
         let stride = panels.len() * Panels::<S>::WIDTH;
-        scratch.left.multiply(simd, stored.keys(), panels, 0, scratch.sums.take(rows.len() * stride));
+        scratch.left.multiply(simd, stored.keys(), panels, 0, scratch.sums.take(heads.len() * rows.len() * stride));
         stride
     }
 
-    /// Writes `fresh` keys and values if there are any, and attends.
-    pub fn attend(&self, query: &View, mut fresh: Option<(View, View)>, team: &mut Team<Scratch>, out: &mut [f32]) {
+    /// Writes `fresh` keys and values if there are any, attends, and applies the gate.
+    pub fn attend(
+        &self,
+        query: &View,
+        mut fresh: Option<(View, View)>,
+        gate: Option<View>,
+        team: &mut Team<Scratch>,
+        out: &mut [f32],
+    ) {
         let (simd, Heads { query: heads, key_value, dim }) = (self.cx.simd, self.spec.heads);
         // With one row a segment, a single task reads each cached head, so it can write it too.
         let stepping = out.len() == self.cx.call.segments.len() * query.width;
@@ -181,14 +198,12 @@ impl<S: Simd> Attention<'_, S> {
                 let seen = |row: usize| self.spec.reach.keys(place.first + row - span.start, place.len);
                 // A block is also a whole number of panels.
                 let keys = seen(rows.start).start / BLOCK * BLOCK..seen(rows.end - 1).end;
-                for member in 0..group {
-                    let stride = self.score(
-                        query,
-                        (span, rows.clone()),
-                        (shared * group + member, &stored),
-                        keys.clone(),
-                        scratch,
-                    );
+                // With few rows, the heads of a group take one pass over their keys together.
+                let together = ROW_GROUP / rows.len();
+                for first in (0..group).step_by(together) {
+                    let heads = shared * group + first..shared * group + group.min(first + together);
+                    let count = heads.len() * rows.len();
+                    let stride = self.score(query, (span, rows.clone()), (heads, &stored), keys.clone(), scratch);
                     let (scores, mut totals) = (scratch.sums.get::<f32>(), [0.0; ROW_GROUP]);
                     simd.enter(
                         #[inline(always)]
@@ -196,11 +211,11 @@ impl<S: Simd> Attention<'_, S> {
                             scratch.left.set(
                                 simd,
                                 self.cache.format,
-                                rows.len(),
+                                count,
                                 keys.len(),
                                 #[inline(always)]
                                 |at, weights| {
-                                    let seen = seen(rows.start + at);
+                                    let seen = seen(rows.start + at % rows.len());
                                     let (start, end) = (seen.start - keys.start, seen.end - keys.start);
                                     let scores = &scores[at * stride..][start..end];
                                     weights[..start].fill(0.0);
@@ -213,10 +228,11 @@ impl<S: Simd> Attention<'_, S> {
                     );
                     let panels = Panels::<S>::covering(0..dim);
                     let stride = panels.len() * Panels::<S>::WIDTH;
-                    let mixed = scratch.sums.take(rows.len() * stride);
+                    let mixed = scratch.sums.take(count * stride);
                     scratch.left.multiply(simd, stored.values(), panels, keys.start, mixed);
-                    for ((row, mixed), total) in rows.clone().zip(mixed.chunks_exact(stride)).zip(totals) {
-                        let factor = total.recip();
+                    for (at, (mixed, total)) in mixed.chunks_exact(stride).zip(totals).enumerate() {
+                        let (row, member, factor) =
+                            (rows.start + at % rows.len(), first + at / rows.len(), total.recip());
                         tile.row(row)[member * dim..][..dim]
                             .iter_mut()
                             .zip(mixed)
@@ -224,6 +240,17 @@ impl<S: Simd> Attention<'_, S> {
                     }
                 }
             });
+            let Some(gate) = gate else { return };
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for row in tile.rows() {
+                        let gates = scratch.row.take(group * dim);
+                        gates.copy_from_slice(&self.cx.row(&gate, row)[tile.columns()]);
+                        math::gate(simd, tile.row(row), gates);
+                    }
+                },
+            );
         });
     }
 
@@ -234,7 +261,7 @@ impl<S: Simd> Attention<'_, S> {
             self.groups(query, tile.rows(), |segment, span, rows| {
                 let place = (self.place)(segment, span);
                 let stored = self.cache.read(place.stream, self.spec.heads.shared(head));
-                let stride = self.score(query, (span, rows.clone()), (head, &stored), 0..place.len, scratch);
+                let stride = self.score(query, (span, rows.clone()), (head..head + 1, &stored), 0..place.len, scratch);
                 simd.enter(
                     #[inline(always)]
                     || {

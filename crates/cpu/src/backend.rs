@@ -1,22 +1,26 @@
 //! Runs a plan's steps in order, each spread over the team.
 
+use std::collections::HashMap;
+
 use antiphon_graph::{
-    AttentionSpec, Backend, CacheId, CacheKind, Call, Combine, Error, Input, Keys, Layout, Outputs, Plan, Precision,
-    Span,
-    plan::{Program, Step, View},
+    Adapter, AdapterId, AttentionSpec, Backend, CacheId, CacheKind, Call, Combine, Error, ExpertCounts, Format, Input,
+    Keys, Layout, Outputs, Plan, Precision, Snapshot, Span,
+    plan::{Affine, Product, Step, View, WeightId},
 };
 
 use crate::{
     attention::{Angles, Attention, Place},
     cache::Cache,
+    delta::Recurrence,
+    experts::Routing,
     math::{activate, pairwise},
     multiply::Activations,
-    panels::Aligned,
+    panels::{Aligned, Panels},
     product::product,
     rows::fill_rows,
     simd::Simd,
     team::Team,
-    weights::Weights,
+    weights::{ExpertCache, Weights},
 };
 
 /// One thread's working memory. Like every buffer here it only grows, so a warm step allocates nothing.
@@ -27,13 +31,19 @@ pub struct Scratch {
     pub prepared: Option<(u64, usize)>,
     pub sums: Aligned,
     pub row: Aligned,
+    /// A row of a quantised tensor, on its way into panels.
+    pub codes: Vec<antiphon_weights::Block>,
 }
 
 /// What the tasks of one step read.
 pub struct Context<'a, S> {
     pub simd: S,
     pub plan: &'a Plan,
-    pub weights: &'a Weights<S>,
+    weights: &'a Weights<S>,
+    adapter: Option<&'a Weights<S>>,
+    experts: Option<&'a ExpertCache<S>>,
+    /// That of the latest router.
+    pub routing: &'a Routing,
     pub call: &'a Call<'a>,
     pub layout: &'a Layout,
     /// All but the one that the step writes.
@@ -42,7 +52,13 @@ pub struct Context<'a, S> {
     pub serial: u64,
 }
 
-impl<'a, S> Context<'a, S> {
+impl<'a, S: Simd> Context<'a, S> {
+    /// The packed matrix of one expert of a weight, wherever it is held.
+    pub fn panels(&self, id: WeightId, expert: usize) -> (Panels<S>, &'a [i32]) {
+        let held = self.weights.get(id, expert).or_else(|| self.adapter?.get(id, expert));
+        held.or_else(|| self.experts?.get(id, expert)).expect("a weight is packed before its product runs")
+    }
+
     #[inline(always)]
     pub fn row(&self, view: &View, row: usize) -> &'a [f32] {
         &self.buffers[view.buffer].get()[row * view.stride + view.offset..][..view.width]
@@ -56,6 +72,8 @@ struct State<S> {
     caches: Vec<Cache<S>>,
     /// For attention without a cache, ordinary and sensitive, with a stream per segment.
     own_keys: [Cache<S>; 2],
+    /// By [`antiphon_graph::StateId`].
+    recurrences: Vec<Recurrence>,
     angles: Vec<Angles>,
     moments: Aligned,
 }
@@ -63,7 +81,12 @@ struct State<S> {
 pub struct Cpu<S> {
     simd: S,
     plan: Plan,
+    precision: Precision,
     weights: Weights<S>,
+    /// The plan of each adapter, and the weights that it adds.
+    adapters: HashMap<AdapterId, (Plan, Weights<S>)>,
+    experts: Option<ExpertCache<S>>,
+    routing: Routing,
     buffers: Vec<Aligned>,
     state: State<S>,
     serial: u64,
@@ -73,41 +96,55 @@ impl<S: Simd> Cpu<S> {
     pub fn new(simd: S, plan: &Plan, precision: Precision, threads: usize) -> Result<Self, Error> {
         let mut team =
             Team::new(threads).map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?;
-        let weights = Weights::pack(simd, plan, precision, &mut team)?;
+        let experts = plan.expert_slots.map(|slots| ExpertCache::new(plan, precision, slots)).transpose()?;
+        let is_resident = |id| experts.as_ref().is_none_or(|cache| !cache.serves(id));
+        let weights = Weights::pack(simd, plan, is_resident, precision, &mut team)?;
         // Four bits are too few for keys and values.
-        let written_once = if precision == Precision::Int4 { Precision::Int8 } else { precision };
-        let format = |kind| if kind == CacheKind::Fixed { written_once } else { Precision::F32 };
+        let written_once = Format::of(None, if precision == Precision::Int4 { Precision::Int8 } else { precision });
+        let format = |kind| if kind == CacheKind::Fixed { written_once } else { Format::F32 };
         let caches = plan.caches.iter().map(|cache| Cache::new(format(cache.kind))).collect();
         let state = State {
             team,
             caches,
-            own_keys: [written_once, Precision::F32].map(Cache::new),
+            own_keys: [written_once, Format::F32].map(Cache::new),
+            recurrences: plan.states.iter().map(|_| Recurrence::default()).collect(),
             angles: Vec::new(),
             moments: Aligned::default(),
         };
-        let most_buffers = plan.programs.iter().map(Program::buffer_count).max().unwrap_or(0);
-        let buffers = (0..most_buffers).map(|_| Aligned::default()).collect();
-        Ok(Self { simd, plan: plan.clone(), weights, buffers, state, serial: 0 })
+        let (adapters, routing, buffers) = Default::default();
+        Ok(Self { simd, plan: plan.clone(), precision, weights, adapters, experts, routing, buffers, state, serial: 0 })
     }
 }
 
 impl<S: Simd> Backend for Cpu<S> {
     fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
-        let program = &self.plan.programs[call.program.0];
+        let adapted = call.adapter.map(|id| &self.adapters[&id]);
+        let (plan, adapter) = (adapted.map_or(&self.plan, |(plan, _)| plan), adapted.map(|(_, weights)| weights));
+        let program = &plan.programs[call.program.0];
+        self.buffers.resize_with(self.buffers.len().max(program.buffer_count()), Aligned::default);
         if let (Some(view), Input::Values(values)) = (program.input, call.input) {
             self.buffers[view.buffer].take(values.len()).copy_from_slice(values);
         }
         for (at, (_, step)) in program.steps.iter().enumerate() {
             self.serial += 1;
+            if let (Step::Product(Product { routes: Some(_), .. }), Some(cache)) = (step, &mut self.experts) {
+                cache.load(self.simd, plan, &mut self.state.team)?;
+            }
             let mut written = step.output().map(|view| (view, std::mem::take(&mut self.buffers[view.buffer])));
             let out = written
                 .as_mut()
                 .map_or(&mut [][..], |(view, buffer)| buffer.take(layout.rows(view.space) * view.width));
-            let (plan, weights, buffers) = (&self.plan, &self.weights, &self.buffers);
-            let cx = Context { simd: self.simd, plan, weights, call, layout, buffers, serial: self.serial };
+            let Self { simd, ref weights, ref routing, ref buffers, serial, .. } = *self;
+            let experts = self.experts.as_ref();
+            let cx = Context { simd, plan, weights, adapter, experts, routing, call, layout, buffers, serial };
             self.state.step(&cx, step, &program.steps[..at], out, outputs);
             if let Some((view, buffer)) = written {
                 self.buffers[view.buffer] = buffer;
+            }
+            if let Step::Route { logits, group, out } = step {
+                let routes = &self.buffers[out.buffer].get()[..layout.rows(out.space) * out.width];
+                self.routing.sort(routes, out.width / 2, logits.width);
+                self.experts.iter_mut().try_for_each(|cache| cache.claim(plan, *group, self.routing.experts()))?;
             }
         }
         for (values, view) in outputs.values.iter_mut().zip(&program.outputs) {
@@ -115,6 +152,26 @@ impl<S: Simd> Backend for Cpu<S> {
             values.copy_from_slice(&self.buffers[view.buffer].get()[..len]);
         }
         Ok(())
+    }
+
+    fn snapshot(&mut self, slot: usize, way: Snapshot) -> Result<(), Error> {
+        self.state.recurrences.iter_mut().for_each(|recurrence| recurrence.snapshot(slot, way));
+        Ok(())
+    }
+
+    fn attach(&mut self, id: AdapterId, adapter: &Adapter) -> Result<(), Error> {
+        let (plan, known) = (self.plan.adapted(adapter), self.plan.weights.len());
+        let weights = Weights::pack(self.simd, &plan, |id| id.0 >= known, self.precision, &mut self.state.team)?;
+        self.adapters.insert(id, (plan, weights));
+        Ok(())
+    }
+
+    fn detach(&mut self, id: AdapterId) {
+        self.adapters.remove(&id);
+    }
+
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.experts.as_ref().map(ExpertCache::counts)
     }
 
     fn poison(&mut self) -> Result<(), Error> {
@@ -171,24 +228,29 @@ impl<S: Simd> State<S> {
                     pairwise(values, cx.row(b, row), |a, b| if *how == Combine::Add { a + b } else { a * b });
                 },
             ),
-            Step::Attention { query, keys, spec, .. } => {
+            Step::Attention { query, keys, spec, norms, gate, .. } => {
                 let cache = match *keys {
                     Keys::Own(..) => None,
                     Keys::Appended(_, _, cache) | Keys::Stored(cache) => Some(cache),
                 };
-                self.with_cache(cx, cache, spec, query, |attention, team| {
-                    attention.attend(query, keys.fresh(), team, out)
+                self.with_cache(cx, cache, spec, *norms, query, |attention, team| {
+                    attention.attend(query, keys.fresh(), *gate, team, out)
                 });
+            }
+            Step::Delta { delta, state, .. } => self.recurrences[state.0].advance(cx, delta, team, out),
+            Step::Route { logits, out: view, .. } => cx.route(logits, view.width / 2, team, out),
+            Step::Mix { routed, routes, shared, gate, residual, .. } => {
+                cx.mix([routed, routes, shared, gate], residual.as_ref(), team, out)
             }
             Step::Store { keys, values, cache } => {
                 let spec = AttentionSpec::new(cx.plan.caches[cache.0].heads);
-                self.with_cache(cx, Some(*cache), &spec, keys, |attention, team| {
+                self.with_cache(cx, Some(*cache), &spec, None, keys, |attention, team| {
                     attention.write((*keys, *values), team)
                 });
             }
             Step::Weights { query, cache, head, scale, out: view } => {
                 let spec = AttentionSpec { scale: *scale, ..AttentionSpec::new(cx.plan.caches[cache.0].heads) };
-                self.with_cache(cx, Some(*cache), &spec, query, |attention, team| {
+                self.with_cache(cx, Some(*cache), &spec, None, query, |attention, team| {
                     attention.weights(query, *head, view.width, team, out)
                 });
             }
@@ -204,6 +266,7 @@ impl<S: Simd> State<S> {
         cx: &Context<S>,
         id: Option<CacheId>,
         spec: &AttentionSpec,
+        norms: Option<[Affine; 2]>,
         rows: &View,
         work: impl FnOnce(&Attention<S>, &mut Team<Scratch>),
     ) {
@@ -229,6 +292,7 @@ impl<S: Simd> State<S> {
             self.angles[known].reach(spans.iter().map(|span| span.position + span.len).max().unwrap_or(0));
             &self.angles[known]
         });
-        work(&Attention { cx, cache, spec, angles, place: &place }, &mut self.team);
+        let norms = norms.map_or([None; 2], |norms| norms.map(Some));
+        work(&Attention { cx, cache, spec, angles, norms, place: &place }, &mut self.team);
     }
 }

@@ -7,7 +7,11 @@
 //!
 //! For bell-shaped values this gives up about a third of a bit against scaling by the largest value, and nothing
 //! where a block has an outlier. Instruction sets that sum in 32 bits scale by the largest value alone.
+//!
+//! Weights of 6 bits or fewer are within the bound as they are. A file's 8-bit blocks are not, so AVX2 rounds them
+//! again, and the levels of a table are widened after every product.
 
+use antiphon_weights::Coding;
 use rten_simd::{
     Isa, Simd as _,
     ops::{BitOps, FloatOps, IntOps, NumOps},
@@ -15,12 +19,9 @@ use rten_simd::{
 
 use crate::simd::Simd;
 
-/// Values in a block.
-pub const BLOCK: usize = 32;
+pub use antiphon_weights::BLOCK;
 /// Words of four bytes in a block. Word w holds values w, w + 8, w + 16 and w + 24, so packing needs no shuffle.
 pub const WORDS: usize = 8;
-/// The nibble that stands for a 4-bit weight of zero.
-pub const NIBBLE_ZERO: i32 = 8;
 
 /// Rounding sixteen values adds at most 2 to their norm.
 const LARGEST_NORM: f32 = 179.0;
@@ -36,14 +37,34 @@ pub struct Block {
     pub scale: f32,
     /// The sum to start from, which cancels the weights' offset from zero.
     pub start: i32,
+    /// Where that cannot be done in integers, the same correction for each of the weights' scales. For weights with
+    /// an offset, the first is the sum of the values, which multiplies it.
+    pub terms: [f32; 2],
 }
 
 /// Which operand of the product a block is.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
     Weights,
-    /// To meet weights whose zero is stored as this.
-    Activations(i32),
+    /// To meet weights of this coding.
+    Activations(Coding),
+}
+
+/// Reorders a block so that its first half fills words 0 to 3 and its second the rest, each for its own scale.
+#[inline(always)]
+pub fn part_halves<T: Copy>(values: &mut [T; BLOCK]) {
+    let stored = *values;
+    for (at, quad) in values.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+        *quad = stored.as_chunks().0[at % 2 * 4 + at / 2];
+    }
+}
+
+/// The least f16 that is not below `scale`, so that the stored scale is the one that chose the levels.
+#[inline(always)]
+fn round_up_to_f16(scale: f32) -> f32 {
+    const STEP: f32 = 1.0 / (1 << 24) as f32;
+    let normal = f32::from_bits((scale.to_bits() + 0x1fff) & !0x1fff);
+    if scale < 1024.0 * STEP { (scale / STEP).ceil() * STEP } else { normal }
 }
 
 /// Quantises `values`, which fill `blocks`.
@@ -70,6 +91,9 @@ pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], side: Si
         let norm = if S::SUMS_IN_16_BITS { larger(floats.sum(squares[0]), floats.sum(squares[1])).sqrt() } else { 0.0 };
         let peak = larger(SMALLEST_SCALE, f32::from_bits(peak as u32) * (1.0 / LARGEST_VALUE));
         block.scale = larger(peak, norm * (1.0 / LARGEST_NORM));
+        if side == Side::Weights {
+            block.scale = round_up_to_f16(block.scale);
+        }
     }
     for (values, block) in values.iter().zip(blocks) {
         let (factor, byte) = (floats.splat(1.0 / block.scale), words.splat(0xff));
@@ -85,10 +109,21 @@ pub fn quantise<S: Simd>(simd: S, values: &[f32], blocks: &mut [Block], side: Si
             // The sums of both halves share a lane.
             sums = words.add(sums, words.add(words.add(q[0], q[1]), words.shift_left::<16>(words.add(q[2], q[3]))));
         }
-        let Side::Activations(weight_zero) = side else { continue };
+        let Side::Activations(coding) = side else { continue };
         let sums = words.sum(sums);
         let first = i32::from(sums as i16);
-        block.start = S::start(-weight_zero * first, -weight_zero * (sums.wrapping_sub(first) >> 16));
+        let second = sums.wrapping_sub(first) >> 16;
+        let zero = if matches!(coding, Coding::Int8 | Coding::Table4) { S::WEIGHT_ZERO } else { coding.zero().into() };
+        match coding {
+            Coding::Int8 | Coding::Int5 | Coding::Int4 => block.start = S::start(-zero * first, -zero * second),
+            Coding::Int5Offset | Coding::Int4Offset => block.terms[0] = (first + second) as f32 * block.scale,
+            Coding::Table4 => block.terms[0] = (-zero * (first + second)) as f32 * block.scale,
+            Coding::Int6 => {
+                let bytes: &[i8] = bytemuck::cast_slice(&block.words[..WORDS / 2]);
+                let early: i32 = bytes.iter().map(|&byte| i32::from(byte)).sum();
+                block.terms = [early, first + second - early].map(|sum| (-zero * sum) as f32 * block.scale);
+            }
+        }
     }
 }
 
@@ -98,19 +133,18 @@ fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
-/// The scale and nibbles of 32 weights. The low nibbles of word w are a block's word 2w, the high ones 2w + 1.
+/// 32 weights in [`Coding::Int4`].
 #[inline(always)]
-pub fn quantise_nibbles(values: &[f32; BLOCK]) -> (f32, [i32; WORDS / 2]) {
+pub fn quantise_nibbles(values: &[f32; BLOCK]) -> antiphon_weights::Block {
     // The extreme value takes -8, the one level that has no mirror image.
     let extreme = values.iter().fold(0.0f32, |extreme, &v| if v.abs() > extreme.abs() { v } else { extreme });
     let factor = if extreme.abs() > SMALLEST_SCALE { -8.0 / extreme } else { 0.0 };
-    let levels = values.map(|v| (v * factor).round_ties_even().min(7.0));
-    let mut words = [0; WORDS / 2];
-    for (at, &level) in levels.iter().enumerate() {
-        words[at % WORDS / 2] |= (level as i32 + NIBBLE_ZERO) << (at / WORDS * 8 + at % 2 * 4);
+    let (mut codes, mut along, mut squares) = ([0; BLOCK], 0.0, 0.0);
+    for (code, value) in codes.iter_mut().zip(values) {
+        let level = (value * factor).round_ties_even().min(7.0);
+        *code = (level + 8.0) as u8;
+        (along, squares) = (along + level * value, squares + level * level);
     }
     // Given the levels, least squares finds a better scale than the one that chose them.
-    let (along, squares) =
-        levels.iter().zip(values).fold((0.0, 0.0), |(along, squares), (l, v)| (along + l * v, squares + l * l));
-    (along / f32::max(squares, 1.0), words)
+    antiphon_weights::Block { codes, scales: [along / f32::max(squares, 1.0); 2], offset: 0.0 }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use antiphon_graph::Precision;
+use antiphon_graph::Format;
 
 use crate::{
     block::BLOCK,
@@ -27,7 +27,7 @@ impl<S: Simd> Head<S> {
     }
 
     /// Makes room for `len` positions of `dim` channels, keeping the first `kept`.
-    pub fn reserve(&mut self, format: Precision, dim: usize, kept: usize, len: usize) {
+    pub fn reserve(&mut self, format: Format, dim: usize, kept: usize, len: usize) {
         assert!(kept == 0 || !is_integer(format), "a block of positions is quantised once, so it cannot grow");
         (self.dim, self.keys.0) = (dim, Panels::new(format, dim));
         self.keys.1.take::<i32>(self.keys.0.len(len));
@@ -61,7 +61,7 @@ impl<S: Simd> Head<S> {
         columns: &mut Aligned,
     ) {
         let (shape, words, width) = (self.values.0, self.values.1.all::<i32>(), Panels::<S>::WIDTH);
-        if shape.format == Precision::F32 {
+        if shape.format == Format::F32 {
             for at in 0..len {
                 for (panel, values) in row(at).chunks(width).enumerate() {
                     words[panel * shape.stride + (start + at) * width..][..values.len()]
@@ -85,12 +85,12 @@ impl<S: Simd> Head<S> {
 
 /// The heads of several streams. Tasks lock the head that they work on; no two write the same one.
 pub struct Cache<S> {
-    pub format: Precision,
+    pub format: Format,
     streams: Vec<Vec<RwLock<Head<S>>>>,
 }
 
 impl<S: Simd> Cache<S> {
-    pub fn new(format: Precision) -> Self {
+    pub fn new(format: Format) -> Self {
         Self { format, streams: Vec::new() }
     }
 

@@ -164,6 +164,32 @@ pub fn activate<S: Simd>(simd: S, values: &mut [f32], activation: Activation) {
     }
 }
 
+/// Multiplies each of `values` by the sigmoid of its gate. `gates` is overwritten.
+#[inline(always)]
+pub fn gate<S: Simd>(simd: S, values: &mut [f32], gates: &mut [f32]) {
+    map(
+        simd,
+        gates,
+        0.0,
+        #[inline(always)]
+        |x| falling_sigmoid(x * -LOG2_E),
+    );
+    pairwise(values, gates, |value, gate| value * gate);
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let (whole, mut total) = (a.len() / S::LANES * S::LANES, Floats::splat(simd, 0.0));
+    for (a, b) in a.chunks_exact(S::LANES).zip(b.chunks_exact(S::LANES)) {
+        total = Floats::load(simd, a).mul_add(Floats::load(simd, b), total);
+    }
+    a[whole..].iter().zip(&b[whole..]).fold(total.sum(), |total, (a, b)| total + a * b)
+}
+
 /// Calls `f` on each value and its counterpart, in a loop that the compiler vectorises.
 #[inline(always)]
 pub fn pairwise(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {

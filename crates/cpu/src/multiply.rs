@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use antiphon_graph::Precision;
+use antiphon_graph::Format;
+use antiphon_weights::Coding;
 use rten_simd::{
     Isa,
-    ops::{BitOps, IntOps},
+    ops::{BitOps, IntOps, NumOps},
 };
 
 use crate::{
-    block::{BLOCK, Block, NIBBLE_ZERO, Side, WORDS, quantise},
+    block::{BLOCK, Block, Side, WORDS, part_halves, quantise},
     panels::{Aligned, Panels, is_integer, units},
-    simd::{Floats, Simd},
+    simd::{Floats, Simd, Words},
 };
 
 /// Rows of a floating-point tile: twelve sums leave room for the operands in sixteen registers.
@@ -37,7 +38,7 @@ impl Activations {
     pub fn set<S: Simd>(
         &mut self,
         simd: S,
-        format: Precision,
+        format: Format,
         rows: usize,
         depth: usize,
         mut fill: impl FnMut(usize, &mut [f32]),
@@ -49,11 +50,13 @@ impl Activations {
             floats[depth..].fill(0.0);
             self.blocks.resize(self.blocks.len().max(rows * count), Block::default());
         }
-        let weight_zero = if format == Precision::Int8 { S::WEIGHT_ZERO } else { NIBBLE_ZERO };
         for row in 0..rows {
             fill(row, &mut floats[if integer { 0 } else { row * depth }..][..depth]);
-            if integer {
-                quantise(simd, floats, &mut self.blocks[row * count..][..count], Side::Activations(weight_zero));
+            if let Format::Blocks(coding) = format {
+                if coding.scales() == 2 {
+                    floats.as_chunks_mut().0.iter_mut().for_each(part_halves);
+                }
+                quantise(simd, floats, &mut self.blocks[row * count..][..count], Side::Activations(coding));
             }
         }
     }
@@ -73,7 +76,7 @@ impl Activations {
         let (within, stride) = (units.start * unit_words..units.end * unit_words, panels.len() * Panels::<S>::WIDTH);
         // Each format has a function to itself, so that the choice is made once and not for every tile.
         macro_rules! sweep {
-            ($kernel:ident, $narrow:literal, $most:expr) => {
+            ($kernel:ident, $variant:expr, $most:expr) => {
                 simd.enter(
                     #[inline(always)]
                     || {
@@ -84,12 +87,12 @@ impl Activations {
                                 let out = &mut out[first * stride + at * Panels::<S>::WIDTH..];
                                 let tile = Tile { simd, left: self, first, panel, out, stride };
                                 match self.rows - first {
-                                    rest if rest >= $most && $most == 6 => tile.$kernel::<6, $narrow>(),
-                                    rest if rest >= $most || rest == 4 => tile.$kernel::<4, $narrow>(),
-                                    1 => tile.$kernel::<1, $narrow>(),
-                                    2 => tile.$kernel::<2, $narrow>(),
-                                    5 if $most == 6 => tile.$kernel::<5, $narrow>(),
-                                    _ => tile.$kernel::<3, $narrow>(),
+                                    rest if rest >= $most && $most == 6 => tile.$kernel::<6, { $variant }>(),
+                                    rest if rest >= $most || rest == 4 => tile.$kernel::<4, { $variant }>(),
+                                    1 => tile.$kernel::<1, { $variant }>(),
+                                    2 => tile.$kernel::<2, { $variant }>(),
+                                    5 if $most == 6 => tile.$kernel::<5, { $variant }>(),
+                                    _ => tile.$kernel::<3, { $variant }>(),
                                 }
                                 first += $most;
                             }
@@ -100,10 +103,15 @@ impl Activations {
         }
         const { assert!(S::INTEGER_ROWS == 4 || S::INTEGER_ROWS == 6) };
         match shape.format {
-            Precision::F32 => sweep!(floats, false, FLOAT_ROWS),
-            Precision::Bf16 => sweep!(floats, true, FLOAT_ROWS),
-            Precision::Int8 => sweep!(integers, false, S::INTEGER_ROWS),
-            Precision::Int4 => sweep!(integers, true, S::INTEGER_ROWS),
+            Format::F32 => sweep!(floats, false, FLOAT_ROWS),
+            Format::Bf16 => sweep!(floats, true, FLOAT_ROWS),
+            Format::Blocks(Coding::Int8) => sweep!(integers, Coding::Int8 as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Int6) => sweep!(integers, Coding::Int6 as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Int5) => sweep!(integers, Coding::Int5 as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Int5Offset) => sweep!(integers, Coding::Int5Offset as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Int4) => sweep!(integers, Coding::Int4 as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Int4Offset) => sweep!(integers, Coding::Int4Offset as usize, S::INTEGER_ROWS),
+            Format::Blocks(Coding::Table4) => sweep!(integers, Coding::Table4 as usize, S::INTEGER_ROWS),
         }
     }
 }
@@ -132,8 +140,7 @@ impl<S: Simd> Tile<'_, S> {
     #[inline(always)]
     fn floats<const ROWS: usize, const BF16: bool>(self) {
         let (simd, isa, depth) = (self.simd, self.simd.isa(), self.left.depth);
-        let (words, unit_words) =
-            (isa.i32(), Panels::<S>::unit_words(if BF16 { Precision::Bf16 } else { Precision::F32 }));
+        let (words, unit_words) = (isa.i32(), Panels::<S>::unit_words(if BF16 { Format::Bf16 } else { Format::F32 }));
         let rows = self.rows::<f32, ROWS>(self.left.floats.get(), depth);
         let mut totals = [[Floats::splat(simd, 0.0); 2]; ROWS];
         for (at, unit) in (0..depth).zip(self.panel.chunks_exact(unit_words)) {
@@ -154,11 +161,16 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(always)]
-    fn integers<const ROWS: usize, const NIBBLES: bool>(self) {
+    fn integers<const ROWS: usize, const CODING: usize>(self) {
         let (simd, isa, count) = (self.simd, self.simd.isa(), self.left.depth.div_ceil(BLOCK));
-        let (words, unit_words) =
-            (isa.i32(), Panels::<S>::unit_words(if NIBBLES { Precision::Int4 } else { Precision::Int8 }));
+        let coding = const { Coding::ALL[CODING] };
+        const { assert!(Coding::ALL[CODING] as usize == CODING && WORDS == 8) };
+        let (words, unit_words) = (isa.i32(), const { Panels::<S>::unit_words(Format::Blocks(Coding::ALL[CODING])) });
         let (rows, width) = (self.rows::<Block, ROWS>(&self.left.blocks, count), Panels::<S>::WIDTH);
+        let (has_start, widens) = (
+            matches!(coding, Coding::Int8 | Coding::Int5 | Coding::Int4),
+            coding == Coding::Table4 && S::SUMS_IN_16_BITS,
+        );
         let mut totals = [[Floats::splat(simd, 0.0); 2]; ROWS];
         for (at, unit) in (0..count).zip(self.panel.chunks_exact(unit_words)) {
             // Later tiles find the panel in cache.
@@ -167,31 +179,53 @@ impl<S: Simd> Tile<'_, S> {
                     words.prefetch(unit.as_ptr().wrapping_add(PREFETCH_WORDS + line));
                 }
             }
-            let mut sums = [[words.zero(); 2]; ROWS];
-            for (row, sums) in rows.iter().zip(&mut sums) {
-                *sums = [words.splat(row[at].start); 2];
-            }
-            macro_rules! unrolled {
-                ($($word:literal)*) => {$(
-                    let stored = &unit[if NIBBLES { $word / 2 } else { $word } * width..];
-                    let mut weights = [words.load(stored), words.load(&stored[S::LANES..])];
-                    for weights in weights.iter_mut().filter(|_| NIBBLES) {
-                        let nibbles = if $word % 2 == 0 { *weights } else { words.shift_right::<4>(*weights) };
-                        *weights = words.and(nibbles, words.splat(0x0f0f_0f0f));
+            let factors = &unit[coding.bits() * width..];
+            // Adds the products of some words that share a scale to the totals.
+            macro_rules! accumulate {
+                ($scale:literal: $($word:literal)*) => {{
+                    let mut sums = [[words.zero(); 2]; ROWS];
+                    for (row, sums) in rows.iter().zip(&mut sums).filter(|_| has_start) {
+                        *sums = [words.splat(row[at].start); 2];
                     }
-                    for (row, sums) in rows.iter().zip(&mut sums) {
-                        let activations = words.splat(row[at].words[$word]);
-                        *sums = [simd.dot(sums[0], weights[0], activations), simd.dot(sums[1], weights[1], activations)];
+                    $(
+                        let weights = [codes::<S, $word>(simd, coding, unit), codes::<S, $word>(simd, coding, &unit[S::LANES..])];
+                        for (row, sums) in rows.iter().zip(&mut sums) {
+                            let activations = words.splat(row[at].words[$word]);
+                            for (sums, &weights) in sums.iter_mut().zip(&weights) {
+                                *sums = if widens {
+                                    words.add(*sums, simd.finish(simd.dot(words.zero(), weights, activations)))
+                                } else {
+                                    simd.dot(*sums, weights, activations)
+                                };
+                            }
+                        }
+                    )*
+                    let scales = Floats::load_halves(simd, &factors[$scale * S::LANES..]);
+                    for ((row, sums), totals) in rows.iter().zip(&sums).zip(&mut totals) {
+                        for side in 0..2 {
+                            let sums = Floats::from_integers(simd, if widens { sums[side] } else { simd.finish(sums[side]) });
+                            totals[side] = if matches!(coding, Coding::Int6 | Coding::Table4) {
+                                sums.mul_add(row[at].scale, row[at].terms[$scale]).mul_add(scales[side], totals[side])
+                            } else {
+                                sums.mul_add(scales[side] * row[at].scale, totals[side])
+                            };
+                        }
                     }
-                )*};
+                }};
             }
-            const { assert!(WORDS == 8) };
-            unrolled!(0 1 2 3 4 5 6 7);
-            let scales = &unit[unit_words - width..];
-            for ((row, sums), totals) in rows.iter().zip(&sums).zip(&mut totals) {
-                for side in 0..2 {
-                    let scale = Floats::from_bits(simd, words.load(&scales[side * S::LANES..])) * row[at].scale;
-                    totals[side] = Floats::from_integers(simd, simd.finish(sums[side])).mul_add(scale, totals[side]);
+            if coding.scales() == 2 {
+                accumulate!(0: 0 1 2 3);
+                accumulate!(1: 4 5 6 7);
+            } else {
+                accumulate!(0: 0 1 2 3 4 5 6 7);
+            }
+            if coding.has_offset() {
+                let offsets = Floats::load_halves(simd, &factors[S::LANES..]);
+                for (row, totals) in rows.iter().zip(&mut totals) {
+                    *totals = [
+                        offsets[0].mul_add(row[at].terms[0], totals[0]),
+                        offsets[1].mul_add(row[at].terms[0], totals[1]),
+                    ];
                 }
             }
         }
@@ -208,16 +242,59 @@ impl<S: Simd> Tile<'_, S> {
     }
 }
 
+/// Word `WORD` of a vector of columns, a byte for each weight, from a unit that starts at those columns.
+#[inline(always)]
+fn codes<S: Simd, const WORD: usize>(simd: S, coding: Coding, unit: &[i32]) -> Words<S> {
+    let (isa, width) = (simd.isa(), Panels::<S>::WIDTH);
+    let words = isa.i32();
+    if coding == Coding::Int8 {
+        return words.load(&unit[WORD * width..]);
+    }
+    let pair = words.load(&unit[WORD / 2 * width..]);
+    let low =
+        words.and(if WORD.is_multiple_of(2) { pair } else { words.shift_right::<4>(pair) }, words.splat(0x0f0f_0f0f));
+    let (row, bit, mask) = match coding {
+        Coding::Int6 => (4 + WORD / 4, WORD % 4 * 2, 0x3030_3030),
+        Coding::Int5 | Coding::Int5Offset => (4, WORD, 0x1010_1010),
+        Coding::Table4 => return simd.look_up(const { table(S::WEIGHT_ZERO) }, low),
+        _ => return low,
+    };
+    let high = words.load(&unit[row * width..]);
+    let high = match bit {
+        0 => words.shift_left::<4>(high),
+        1 => words.shift_left::<3>(high),
+        2 => words.shift_left::<2>(high),
+        3 => words.shift_left::<1>(high),
+        4 => high,
+        5 => words.shift_right::<1>(high),
+        6 => words.shift_right::<2>(high),
+        _ => words.shift_right::<3>(high),
+    };
+    words.or(low, words.and(high, words.splat(mask)))
+}
+
+/// The levels of [`Coding::Table4`] as bytes in which `zero` stands for zero.
+const fn table(zero: i32) -> [u8; 16] {
+    let (mut bytes, mut at) = ([0; 16], 0);
+    while at < 16 {
+        bytes[at] = (Coding::TABLE[at] as i32 + zero) as u8;
+        at += 1;
+    }
+    bytes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{InstructionSet, Token};
 
+    const INT8: Format = Format::Blocks(Coding::Int8);
+
     fn dot<S: Simd>(simd: S, activations: &[f32], weights: &[f32]) -> f32 {
-        let shape = Panels::<S>::new(Precision::Int8, BLOCK);
+        let shape = Panels::<S>::new(INT8, BLOCK);
         let (mut words, mut left, mut out) = (vec![0; shape.len(1)], Activations::default(), [0.0; 32]);
         shape.write(simd, &mut words, 0, 0, weights);
-        left.set(simd, Precision::Int8, 1, BLOCK, |_, row| row.copy_from_slice(activations));
+        left.set(simd, INT8, 1, BLOCK, |_, row| row.copy_from_slice(activations));
         left.multiply(simd, (shape, &words), 0..1, 0, &mut out);
         out[0]
     }

@@ -6,34 +6,41 @@
 //! |---|---|---|
 //! | f32 | 1 value | W floats |
 //! | bf16 | 1 value | W / 2: columns c and c + W / 2 share a word |
-//! | int8 | a block | 8 rows of W words, then W scales |
-//! | int4 | a block | 4 rows of W words, then W scales |
+//! | a coding | a block | a row of W words for each bit of a code, then W f16 values for each scale and offset |
+//!
+//! Rows of 8-bit codes are the block's words. Narrower codes keep the low nibbles of words 2r and 2r + 1 in row r,
+//! and their other bits after those: each byte of such a row serves the same byte of 8 words, or of 4.
 
 use std::{marker::PhantomData, ops::Range};
 
-use antiphon_graph::Precision;
+use antiphon_graph::Format;
+use antiphon_weights::Coding;
+use half::f16;
 
 use crate::{
-    block::{BLOCK, Block, Side, WORDS, quantise, quantise_nibbles},
+    block::{BLOCK, Block, Side, WORDS, part_halves, quantise, quantise_nibbles},
     simd::Simd,
 };
+
+/// Blocks that are quantised together, so that their waits overlap.
+const RUN: usize = 8;
 
 /// The shape of a set of panels. The words themselves are kept by their owner.
 #[derive(Clone, Copy)]
 pub struct Panels<S> {
-    pub format: Precision,
+    pub format: Format,
     /// Words from one panel to the next.
     pub stride: usize,
     simd: PhantomData<S>,
 }
 
 /// Whether `format` holds blocks of integers, and so needs quantised activations.
-pub fn is_integer(format: Precision) -> bool {
-    matches!(format, Precision::Int8 | Precision::Int4)
+pub fn is_integer(format: Format) -> bool {
+    matches!(format, Format::Blocks(_))
 }
 
 /// The units of `format` that cover a range of depths.
-pub fn units(format: Precision, depths: Range<usize>) -> Range<usize> {
+pub fn units(format: Format, depths: Range<usize>) -> Range<usize> {
     if is_integer(format) { depths.start / BLOCK..depths.end.div_ceil(BLOCK) } else { depths }
 }
 
@@ -42,16 +49,15 @@ impl<S: Simd> Panels<S> {
     pub const WIDTH: usize = 2 * S::LANES;
 
     /// Panels with room for `depth` values in each column.
-    pub fn new(format: Precision, depth: usize) -> Self {
+    pub fn new(format: Format, depth: usize) -> Self {
         Self { format, stride: units(format, 0..depth).end * Self::unit_words(format), simd: PhantomData }
     }
 
-    pub const fn unit_words(format: Precision) -> usize {
+    pub const fn unit_words(format: Format) -> usize {
         match format {
-            Precision::F32 => Self::WIDTH,
-            Precision::Bf16 => S::LANES,
-            Precision::Int8 => (WORDS + 1) * Self::WIDTH,
-            Precision::Int4 => (WORDS / 2 + 1) * Self::WIDTH,
+            Format::F32 => Self::WIDTH,
+            Format::Bf16 => S::LANES,
+            Format::Blocks(_) => format.block_bytes() * Self::WIDTH / size_of::<i32>(),
         }
     }
 
@@ -65,43 +71,96 @@ impl<S: Simd> Panels<S> {
         columns.div_ceil(Self::WIDTH) * self.stride
     }
 
-    /// Writes `values` down `column` from depth `start`. For integer formats `start` begins a block, and the last
-    /// block is filled up with zeros.
+    /// The units of the panel that holds `column`, from depth `start`.
+    #[inline(always)]
+    fn units_mut<'a>(&self, words: &'a mut [i32], column: usize, start: usize) -> std::slice::ChunksExactMut<'a, i32> {
+        let (panel, unit_words) =
+            (&mut words[column / Self::WIDTH * self.stride..][..self.stride], Self::unit_words(self.format));
+        panel[units(self.format, start..start).start * unit_words..].chunks_exact_mut(unit_words)
+    }
+
+    /// Writes `values` down `column` from depth `start`. A coding must be `Int8` or `Int4`; then `start` begins a
+    /// block, and the last block is filled up with zeros.
     #[inline(always)]
     pub fn write(&self, simd: S, words: &mut [i32], column: usize, start: usize, values: &[f32]) {
-        let (lane, unit_words) = (column % Self::WIDTH, Self::unit_words(self.format));
-        let panel = &mut words[column / Self::WIDTH * self.stride..][..self.stride];
-        let units = panel[units(self.format, start..start).start * unit_words..].chunks_exact_mut(unit_words);
+        let (lane, mut units) = (column % Self::WIDTH, self.units_mut(words, column, start));
         match self.format {
-            Precision::F32 => units.zip(values).for_each(|(unit, value)| unit[lane] = value.to_bits() as i32),
-            Precision::Bf16 => {
+            Format::F32 => units.zip(values).for_each(|(unit, value)| unit[lane] = value.to_bits() as i32),
+            Format::Bf16 => {
                 let shift = lane / S::LANES * 16;
                 for (unit, &value) in units.zip(values) {
                     let word = &mut unit[lane % S::LANES];
                     *word = *word & !(0xffff << shift) | i32::from(half::bf16::from_f32(value).to_bits()) << shift;
                 }
             }
-            Precision::Int8 | Precision::Int4 => {
-                for (unit, values) in units.zip(values.chunks(BLOCK)) {
-                    let mut padded = [0.0; BLOCK];
-                    let values = values.try_into().unwrap_or_else(|_| {
-                        padded[..values.len()].copy_from_slice(values);
-                        &padded
-                    });
-                    let mut put = |scale: f32, rows: &[i32], flip: i32| {
-                        rows.iter().enumerate().for_each(|(row, word)| unit[row * Self::WIDTH + lane] = word ^ flip);
-                        unit[rows.len() * Self::WIDTH + lane] = scale.to_bits() as i32;
-                    };
-                    if self.format == Precision::Int8 {
-                        let mut block = [Block::default()];
-                        quantise(simd, values, &mut block, Side::Weights);
-                        put(block[0].scale, &block[0].words, S::WEIGHT_ZERO.wrapping_mul(0x0101_0101));
+            Format::Blocks(coding) => {
+                let ((whole, rest), mut padded) = (values.as_chunks::<BLOCK>(), [[0.0; BLOCK]]);
+                padded[0][..rest.len()].copy_from_slice(rest);
+                let mut blocks = [Block::default(); RUN];
+                for run in whole.chunks(RUN).chain((!rest.is_empty()).then_some(&padded[..])) {
+                    if coding == Coding::Int8 {
+                        quantise(simd, run.as_flattened(), &mut blocks[..run.len()], Side::Weights);
+                        for (block, unit) in blocks[..run.len()].iter().zip(&mut units) {
+                            let rows = block.words.map(|word| word ^ S::WEIGHT_ZERO.wrapping_mul(0x0101_0101));
+                            Self::put(unit, lane, &rows, &[block.scale]);
+                        }
                     } else {
-                        let (scale, rows) = quantise_nibbles(values);
-                        put(scale, &rows, 0);
+                        for (values, unit) in run.iter().zip(&mut units) {
+                            Self::put_codes(unit, lane, Coding::Int4, &quantise_nibbles(values));
+                        }
                     }
                 }
             }
+        }
+    }
+
+    /// Whether blocks in the `stored` coding can be written as they are.
+    pub fn keeps(&self, stored: Coding) -> bool {
+        self.format == Format::Blocks(stored) && !(stored == Coding::Int8 && S::SUMS_IN_16_BITS)
+    }
+
+    /// Writes a whole column of blocks that it [keeps](Self::keeps).
+    #[inline(always)]
+    pub fn write_codes(&self, words: &mut [i32], column: usize, coding: Coding, blocks: &[antiphon_weights::Block]) {
+        for (block, unit) in blocks.iter().zip(self.units_mut(words, column, 0)) {
+            Self::put_codes(unit, column % Self::WIDTH, coding, block);
+        }
+    }
+
+    #[inline(always)]
+    fn put_codes(unit: &mut [i32], lane: usize, coding: Coding, block: &antiphon_weights::Block) {
+        let (mut codes, [scale, second]) = (block.codes, block.scales);
+        if coding.scales() == 2 {
+            part_halves(&mut codes);
+        }
+        let mut words = [0; WORDS];
+        for (at, word) in words.iter_mut().enumerate() {
+            *word = i32::from_le_bytes([codes[at], codes[WORDS + at], codes[2 * WORDS + at], codes[3 * WORDS + at]]);
+        }
+        if coding == Coding::Int8 {
+            let flip = (S::WEIGHT_ZERO ^ i32::from(coding.zero())).wrapping_mul(0x0101_0101);
+            return Self::put(unit, lane, &words.map(|word| word ^ flip), &[scale]);
+        }
+        let mut rows = [0; WORDS];
+        for (at, word) in words.into_iter().enumerate() {
+            rows[at / 2] |= (word & 0x0f0f_0f0f) << (at % 2 * 4);
+            match coding.bits() {
+                5 => rows[4] |= (word >> 4 & 0x0101_0101) << at,
+                6 => rows[4 + at / 4] |= (word >> 4 & 0x0303_0303) << (at % 4 * 2),
+                _ => {}
+            }
+        }
+        let factors = [scale, if coding.has_offset() { block.offset } else { second }];
+        Self::put(unit, lane, &rows[..coding.bits()], &factors[..coding.scales() + usize::from(coding.has_offset())]);
+    }
+
+    #[inline(always)]
+    fn put(unit: &mut [i32], lane: usize, rows: &[i32], factors: &[f32]) {
+        let (words, rest) = unit.split_at_mut(rows.len() * Self::WIDTH);
+        rows.iter().enumerate().for_each(|(row, &word)| words[row * Self::WIDTH + lane] = word);
+        let halves: &mut [u16] = bytemuck::cast_slice_mut(rest);
+        for (row, &factor) in factors.iter().enumerate() {
+            halves[row * Self::WIDTH + lane] = f16::from_f32_const(factor).to_bits();
         }
     }
 }

@@ -15,6 +15,12 @@ use crate::{
 /// Values in one task.
 const TASK_VALUES: usize = 16 << 10;
 
+/// Whether the row at `position` should let go of the pages of a table that it read. Each read maps its neighbours
+/// too, so without this the whole table would soon count as memory in use.
+pub fn releases(position: usize) -> bool {
+    position % 32 == 31
+}
+
 /// Has `fill` write each row of `out`, given its number.
 pub fn fill_rows<S: Simd>(
     simd: S,
@@ -45,6 +51,7 @@ impl<S: Simd> Context<'_, S> {
             Some(Gather::Last) => {
                 values.copy_from_slice(self.row(view, self.layout.spans(view.space)[row].rows().end - 1))
             }
+            Some(Gather::Repeat(times)) => values.copy_from_slice(self.row(view, self.routing.visit(row) / times)),
             Some(Gather::Window(window)) => {
                 let segment = self.layout.segment_of(space, row);
                 let span = self.layout.spans(view.space)[segment];
@@ -65,10 +72,15 @@ impl<S: Simd> Context<'_, S> {
             }
         }
         if let Some((kind, affine)) = &source.norm {
-            let count = values.len() as f32;
-            let mean = if *kind == NormKind::Layer { sum(self.simd, values) / count } else { 0.0 };
-            self.normalise(values, mean, spread(self.simd, values, mean) / count, affine);
+            self.norm(values, *kind, affine);
         }
+    }
+
+    #[inline(always)]
+    pub fn norm(&self, values: &mut [f32], kind: NormKind, affine: &Affine) {
+        let count = values.len() as f32;
+        let mean = if kind == NormKind::Layer { sum(self.simd, values) / count } else { 0.0 };
+        self.normalise(values, mean, spread(self.simd, values, mean) / count, affine);
     }
 
     #[inline(always)]
@@ -90,15 +102,19 @@ impl<S: Simd> Context<'_, S> {
             #[inline(always)]
             |row, values, scratch| {
                 let span = self.layout.spans(view.space)[self.layout.segment_of(view.space, row)];
+                let position = span.position + row - span.start;
                 values.fill(0.0);
                 for (table, by) in tables {
                     let entry = match (by, self.call.input) {
                         (Index::Token, Input::Tokens(tokens)) => tokens[row] as usize,
-                        _ => span.position + row - span.start,
+                        _ => position,
                     };
-                    let term = scratch.row.take(view.width);
-                    self.plan.tables[table.0].read(entry * view.width, term);
+                    let (table, term) = (&self.plan.tables[table.0], scratch.row.take(view.width));
+                    table.read(entry * view.width, term);
                     pairwise(values, term, |sum, term| sum + term);
+                    if releases(position) {
+                        table.release(0..table.shape()[0]);
+                    }
                 }
             },
         );

@@ -133,7 +133,7 @@ impl<T> Tile<'_, T> {
     #[inline]
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));
-        // SAFETY: `Team::tiles` borrows the matrix exclusively, and makes disjoint tiles inside it, each once.
+        // SAFETY: `Team::cut` borrows the matrix exclusively, and makes disjoint tiles inside it, each once.
         unsafe {
             std::slice::from_raw_parts_mut(self.matrix.add(row * self.width + self.columns.start), self.columns.len())
         }
@@ -184,14 +184,38 @@ impl<L: Default + Send> Team<L> {
     /// Cuts `matrix` by `grid` and calls `task` with each tile.
     pub fn tiles<T: Send>(&mut self, matrix: &mut [T], grid: Grid, task: impl Fn(Tile<'_, T>, &mut L) + Sync) {
         let height = matrix.len() / grid.width;
-        let (down, across) = (height.div_ceil(grid.rows), grid.width.div_ceil(grid.columns));
+        self.cut(matrix, grid, height.div_ceil(grid.rows), |band| height.min(band * grid.rows), task);
+    }
+
+    /// Like [`tiles`](Self::tiles), for bands of uneven height: each runs from one of `edges` to the next.
+    pub fn bands<T: Send>(
+        &mut self,
+        matrix: &mut [T],
+        width: usize,
+        edges: &[usize],
+        columns: usize,
+        task: impl Fn(Tile<'_, T>, &mut L) + Sync,
+    ) {
+        assert!(edges.is_sorted() && edges.last() == Some(&(matrix.len() / width)));
+        self.cut(matrix, Grid { columns, ..Grid::rows(width, 0) }, edges.len() - 1, |band| edges[band], task);
+    }
+
+    /// `edge` gives the first row of each of `down` bands and the end of the last: rising, and inside the matrix.
+    fn cut<T: Send>(
+        &mut self,
+        matrix: &mut [T],
+        grid: Grid,
+        down: usize,
+        edge: impl Fn(usize) -> usize + Sync,
+        task: impl Fn(Tile<'_, T>, &mut L) + Sync,
+    ) {
+        let across = grid.width.div_ceil(grid.columns);
         // An atomic is the safe way to show a pointer to other threads.
         let matrix = AtomicPtr::new(matrix.as_mut_ptr());
         self.run(down * across, |number, local| {
             let (y, x) =
                 if grid.downwards { (number % down, number / down) } else { (number / across, number % across) };
-            let rows = y * grid.rows..height.min((y + 1) * grid.rows);
-            let columns = x * grid.columns..grid.width.min((x + 1) * grid.columns);
+            let (rows, columns) = (edge(y)..edge(y + 1), x * grid.columns..grid.width.min((x + 1) * grid.columns));
             task(Tile { matrix: matrix.load(Relaxed), width: grid.width, rows, columns, borrow: PhantomData }, local);
         });
     }

@@ -8,7 +8,7 @@ use std::{
 
 use antiphon_cpu::InstructionSet;
 use antiphon_graph::{
-    Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Segment, Session, conformance::cases,
+    Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Sampling, Segment, Session, conformance::cases,
 };
 use antiphon_weights::{Checkpoint, Tensor};
 
@@ -72,9 +72,11 @@ fn warm_calls_do_not_allocate() {
     for case in cases(1) {
         let backend = InstructionSet::best().load(&Plan::new(&case.graph), Precision::Int8, 1).unwrap();
         let mut session = Session::new(&case.graph, backend);
+        let (adapter, sampling) =
+            (session.attach(&case.adapter).unwrap(), [Sampling { temperature: 1.0, ..Sampling::default() }]);
         let mut allocations_of_a_pass = || {
             let before = ALLOCATIONS.get();
-            case.turns.iter().for_each(|turn| _ = session.run(&turn.call()).unwrap());
+            case.turns.iter().for_each(|turn| _ = turn.run(&mut session, adapter, &sampling).unwrap());
             ALLOCATIONS.get() - before
         };
         assert!(allocations_of_a_pass() > 0);

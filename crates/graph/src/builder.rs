@@ -5,9 +5,9 @@ use std::{cell::RefCell, fmt::Display, ops};
 use antiphon_weights::{Checkpoint, Tensor};
 
 use crate::{
-    Activation, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Error, Gather, Graph, Heads, Index, Keys,
-    Matrix, NormKind, ProgramId, Reach, SpaceId, Window,
-    graph::{Affine, Node, NodeId, Op, Program},
+    Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Delta, Error, Gather, Graph, Heads,
+    Index, Keys, Matrix, NormKind, ProgramId, Reach, SpaceId, StateId, Window,
+    graph::{Linear, Node, NodeId, Op, Program},
 };
 
 /// Whether a module has a `bias` tensor.
@@ -69,6 +69,9 @@ impl<'c> Builder<'c> {
         let count = |test: fn(&Op) -> bool| nodes.iter().filter(|&&id| test(&graph.nodes[id].op)).count();
         assert_eq!(count(|op| matches!(op, Op::Input | Op::Tokens)), 1, "{name} needs exactly one input");
         assert!(count(|op| matches!(op, Op::Choose(..))) <= 1, "{name} chooses twice");
+        // A backend may keep the visits to experts in any order.
+        let is_spread = |result: &Value| matches!(graph.spaces[result.space.0], Some((_, Gather::Repeat(_))));
+        assert!(!results.iter().any(is_spread), "{name} returns rows that are not mixed yet");
         let outputs = results.iter().map(|result| result.id).filter(|&id| graph.nodes[id].width > 0).collect();
         graph.programs.push(Program { name: name.into(), nodes, outputs });
         ProgramId(graph.programs.len() - 1)
@@ -141,26 +144,51 @@ impl<'b> Module<'b> {
         Affine { weight: self.tensor("weight", &[width]), bias: self.bias(bias, width), epsilon }
     }
 
-    fn product(&self, x: Value<'b>, shape: &[usize], bias: Bias) -> Value<'b> {
-        let op = Op::Linear(x.id, Matrix::new(self.tensor("weight", shape)), self.bias(bias, shape[0]));
-        let product = self.builder.push(op, x.space, shape[0], &self.path);
+    fn multiply(&self, x: Value<'b>, linear: Linear) -> Value<'b> {
+        let width = linear.matrices[0].rows();
+        assert!(
+            linear.matrices.iter().all(|matrix| (matrix.rows(), matrix.depth()) == (width, x.width)),
+            "{}",
+            self.path
+        );
+        let product = self.builder.push(Op::Linear(x.id, linear), x.space, width, &self.path);
         self.builder.graph.borrow_mut().nodes[product.id].sensitive = self.sensitive;
         product
     }
 
+    fn own_product(&self, x: Value<'b>, shape: &[usize], bias: Bias) -> Value<'b> {
+        self.product(x, Matrix::new(self.tensor("weight", shape)), self.bias(bias, shape[0]))
+    }
+
+    /// A linear layer with the given rows, for a tensor that holds several layers.
+    pub fn product(&self, x: Value<'b>, matrix: Matrix, bias: Option<Tensor>) -> Value<'b> {
+        self.multiply(x, Linear { matrices: vec![matrix], bias, routes: None })
+    }
+
+    /// Multiplies each row of a [spread](Routes::spread) value by the matrix of its own expert.
+    pub fn routed(&self, x: Value<'b>, routes: Routes<'b>, experts: Vec<Matrix>) -> Value<'b> {
+        assert!(x.space == routes.space && experts.len() == routes.experts, "{}", self.path);
+        self.multiply(x, Linear { matrices: experts, bias: None, routes: Some(routes.value.id) })
+    }
+
     /// `nn.Linear` to `width` channels.
     pub fn linear(&self, x: Value<'b>, width: usize, bias: Bias) -> Value<'b> {
-        self.product(x, &[width, x.width], bias)
+        self.own_product(x, &[width, x.width], bias)
     }
 
     /// `nn.Conv1d` along the rows of each segment, to `width` channels.
     pub fn conv1d(&self, x: Value<'b>, width: usize, window: Window, bias: Bias) -> Value<'b> {
-        self.product(x.gather(Gather::Window(window), window.taps), &[width, x.width, window.taps], bias)
+        self.own_product(x.gather(Gather::Window(window), window.taps), &[width, x.width, window.taps], bias)
     }
 
     /// `nn.LayerNorm` or `nn.RMSNorm`.
     pub fn norm(&self, x: Value<'b>, kind: NormKind, bias: Bias, epsilon: f32) -> Value<'b> {
-        self.builder.push(Op::Norm(x.id, kind, self.affine(x.width, bias, epsilon)), x.space, x.width, &self.path)
+        self.norm_with(x, kind, self.affine(x.width, bias, epsilon))
+    }
+
+    /// A norm with the given weights, for those that are stored in another form.
+    pub fn norm_with(&self, x: Value<'b>, kind: NormKind, affine: Affine) -> Value<'b> {
+        self.builder.push(Op::Norm(x.id, kind, affine), x.space, x.width, &self.path)
     }
 
     /// `nn.GroupNorm` with one group: its statistics span all rows and channels of a segment.
@@ -170,9 +198,28 @@ impl<'b> Module<'b> {
 
     /// Softmax attention, with the heads side by side in the result.
     pub fn attend(&self, query: Value<'b>, keys: Keys<Value<'b>>, spec: &AttentionSpec) -> Value<'b> {
+        self.attend_with(query, keys, spec, None, None)
+    }
+
+    /// Attention that first takes the RMS norm of each head of queries and of keys, with those two `norms`, and
+    /// multiplies its result by the sigmoid of `gate`.
+    pub fn attend_with(
+        &self,
+        query: Value<'b>,
+        keys: Keys<Value<'b>>,
+        spec: &AttentionSpec,
+        norms: Option<[Affine; 2]>,
+        gate: Option<Value<'b>>,
+    ) -> Value<'b> {
         let Heads { query: heads, key_value, dim } = spec.heads;
         assert!(query.width == heads * dim && heads.is_multiple_of(key_value), "{}", self.path);
         assert!(spec.rope.as_ref().is_none_or(|rope| 2 * rope.frequencies.len() <= dim), "{}", self.path);
+        assert!(
+            norms.iter().flatten().all(|norm| norm.weight.shape() == [dim] && norm.bias.is_none()),
+            "{}",
+            self.path
+        );
+        assert!(gate.is_none_or(|gate| (gate.space, gate.width) == (query.space, query.width)), "{}", self.path);
         if let Some((k, v)) = keys.fresh() {
             assert!([k, v].iter().all(|x| (x.space, x.width) == (query.space, key_value * dim)), "{}", self.path);
         }
@@ -181,12 +228,31 @@ impl<'b> Module<'b> {
             Keys::Appended(_, _, cache) => assert_eq!(self.builder.heads(cache, CacheKind::Growing), spec.heads),
             Keys::Stored(cache) => {
                 assert_eq!(self.builder.heads(cache, CacheKind::Fixed), spec.heads);
-                assert!(spec.rope.is_none() && spec.reach == Reach::ALL, "{}", self.path);
+                assert!(spec.rope.is_none() && norms.is_none() && spec.reach == Reach::ALL, "{}", self.path);
             }
         }
-        let op =
-            Op::Attention(query.id, keys.map(|x| x.id), AttentionSpec { sensitive: self.sensitive, ..spec.clone() });
+        let spec = AttentionSpec { sensitive: self.sensitive, ..spec.clone() };
+        let op = Op::Attention { query: query.id, keys: keys.map(|x| x.id), spec, norms, gate: gate.map(|x| x.id) };
         self.builder.push(op, query.space, query.width, &self.path)
+    }
+
+    /// A gated DeltaNet, with a state of its own.
+    pub fn delta(&self, delta: Delta<Value<'b>, Tensor>) -> Value<'b> {
+        let (spec, space) = (delta.spec, delta.mixed.space);
+        let (heads, width) = (spec.value_heads, spec.value_heads * spec.value_dim);
+        let shapes = delta.clone().map(|x| (x.space, x.width), |tensor| tensor.shape().iter().product::<usize>());
+        assert!(
+            heads.is_multiple_of(spec.key_heads)
+                && [shapes.mixed, shapes.gate, shapes.decay, shapes.strength]
+                    == [spec.channels(), width, heads, heads].map(|width| (space, width))
+                && [shapes.convolution, shapes.rate, shapes.decay_bias, shapes.norm]
+                    == [spec.channels() * spec.taps, heads, heads, spec.value_dim],
+            "{}",
+            self.path
+        );
+        let state = StateId(self.builder.graph.borrow().states.len());
+        self.builder.graph.borrow_mut().states.push(spec);
+        self.builder.push(Op::Delta(delta.map(|x| x.id, |tensor| tensor), state), space, width, &self.path)
     }
 
     /// Replaces the contents of a fixed cache. The result has no channels: list it in a program to run it.
@@ -258,12 +324,58 @@ impl<'b> Value<'b> {
         self.then(Op::Weights { query: self.id, cache, head, scale }, self.space, span)
     }
 
-    /// Taking this value as logits, one row per segment, picks each segment's likeliest token (the lowest of
-    /// equals) that is neither `suppressed` nor banned by the call. List the result in a program to get choices.
+    /// Taking this value as a router's logits, sends each row to its `count` likeliest experts (the lowest of
+    /// equals), weighted by the softmax of their logits.
+    pub fn route(self, count: usize) -> Routes<'b> {
+        assert!((1..=self.width).contains(&count));
+        let space = self.builder.space(Some((self.space, Gather::Repeat(count))));
+        Routes { value: self.then(Op::Route(self.id), self.space, 2 * count), space, experts: self.width }
+    }
+
+    /// Taking this value as logits, one row per segment, picks for each segment a token that is not `suppressed`,
+    /// by the call's [`Sampling`](crate::Sampling). List the result in a program to get choices.
     pub fn choose(self, suppressed: &[u32]) -> Self {
         assert!(matches!(self.builder.graph.borrow().spaces[self.space.0], Some((_, Gather::Last))));
         let suppressed = suppressed.iter().copied().filter(|&token| (token as usize) < self.width).collect();
         self.then(Op::Choose(self.id, suppressed), self.space, 0)
+    }
+}
+
+/// The experts that each row goes to. The rows of all those visits form a space of their own.
+#[derive(Clone, Copy)]
+pub struct Routes<'b> {
+    value: Value<'b>,
+    space: SpaceId,
+    experts: usize,
+}
+
+impl<'b> Routes<'b> {
+    /// For each row, the numbers of its experts from the likeliest down, and then their weights.
+    pub fn value(self) -> Value<'b> {
+        self.value
+    }
+
+    /// A copy of each row of `x` for each of its experts, for [`Module::routed`].
+    pub fn spread(self, x: Value<'b>) -> Value<'b> {
+        assert_eq!(x.space, self.value.space);
+        let op = x.builder.graph.borrow().nodes[x.id].op.clone();
+        match op {
+            // A product absorbs a gather and a norm only in that order.
+            Op::Norm(id, kind, affine) => {
+                let spread = self.spread(Value { id, ..x });
+                x.then(Op::Norm(spread.id, kind, affine), self.space, x.width)
+            }
+            _ => x.then(Op::Gather(x.id, Gather::Repeat(self.value.width / 2)), self.space, x.width),
+        }
+    }
+
+    /// The weighted sum of each row's `routed` results, plus `shared` times the sigmoid of the one channel of `gate`.
+    pub fn mix(self, routed: Value<'b>, shared: Value<'b>, gate: Value<'b>) -> Value<'b> {
+        let space = self.value.space;
+        assert_eq!([routed.space, shared.space, gate.space], [self.space, space, space]);
+        assert_eq!([routed.width, gate.width], [shared.width, 1]);
+        let op = Op::Mix { routed: routed.id, routes: self.value.id, shared: shared.id, gate: gate.id };
+        routed.then(op, space, shared.width)
     }
 }
 

@@ -7,7 +7,7 @@ use antiphon_weights::Tensor;
 
 use crate::{
     Activation, Combine, Graph, Matrix,
-    graph::{self, NodeId, Op},
+    graph::{self, Linear, NodeId, Op},
     plan::{Affine, Plan, Product, Program, Source, Step, TableId, VectorId, View, Weight, WeightId},
 };
 
@@ -32,6 +32,12 @@ struct Fuser<'a> {
     absorbed: Vec<bool>,
     /// Until buffers are assigned, a view's buffer is the node that wrote it.
     views: HashMap<NodeId, View>,
+    /// The values whose readers absorb the gather and norm that make them.
+    taken_inputs: Vec<NodeId>,
+    /// The weights of the products that each router routes.
+    routed: HashMap<NodeId, Vec<WeightId>>,
+    /// The sum that each mix absorbed, with the mix and the residual.
+    mixes: HashMap<NodeId, (NodeId, NodeId)>,
 }
 
 pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> Program {
@@ -40,22 +46,40 @@ pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> 
         graph.nodes[id].op.operands().into_iter().for_each(|operand| readers[operand].push(Some(id)));
     }
     program.outputs.iter().for_each(|&id| readers[id].push(None));
-    let mut fuser = Fuser { graph, plan, readers, absorbed: vec![false; graph.nodes.len()], views: HashMap::new() };
+    let (absorbed, views, routed, mixes) =
+        (vec![false; graph.nodes.len()], HashMap::new(), HashMap::new(), HashMap::new());
+    let mut fuser = Fuser { graph, plan, readers, absorbed, views, taken_inputs: Vec::new(), routed, mixes };
 
     // A product runs where its last node stood, by when its residual exists.
     let mut clusters = HashMap::new();
     for (at, &id) in program.nodes.iter().enumerate() {
-        if let (Op::Linear(input, ..), false) = (&graph.nodes[id].op, fuser.absorbed[id]) {
-            let cluster = fuser.cluster(*input, &program.nodes[at..]);
-            clusters.insert(cluster.result.unwrap_or(id), cluster);
+        match (&graph.nodes[id].op, fuser.absorbed[id]) {
+            (Op::Linear(input, _), false) => {
+                let cluster = fuser.cluster(*input, &program.nodes[at..]);
+                clusters.insert(cluster.result.unwrap_or(id), cluster);
+            }
+            (Op::Mix { .. }, _) => {
+                if let Some((sum, residual)) = fuser.residual(id) {
+                    fuser.absorbed[id] = true;
+                    fuser.mixes.insert(sum, (id, residual));
+                    // No product may claim the same sum.
+                    fuser.absorbed[sum] = true;
+                }
+            }
+            _ => {}
         }
     }
     let mut steps = Vec::new();
     for &id in &program.nodes {
         if let Some(cluster) = clusters.get(&id) {
             steps.push((graph.nodes[cluster.linears[0]].path.clone(), fuser.product(cluster)));
-        } else if !fuser.absorbed[id] {
+        } else if !fuser.absorbed[id] || fuser.mixes.contains_key(&id) {
             steps.extend(fuser.step(id).map(|step| (graph.nodes[id].path.clone(), step)));
+        }
+    }
+    for (_, step) in &mut steps {
+        if let Step::Route { group, out, .. } = step {
+            *group = intern(&mut fuser.plan.expert_groups, fuser.routed.remove(&out.buffer).unwrap_or_default());
         }
     }
     let mut outputs: Vec<View> = program.outputs.iter().map(|id| fuser.views[id]).collect();
@@ -81,14 +105,35 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    /// Claims the linears of `input` at the start of `nodes`, and their neighbours.
+    fn linear(&self, id: NodeId) -> &'a Linear {
+        let Op::Linear(_, linear) = self.op(id) else { unreachable!("a cluster joins linears") };
+        linear
+    }
+
+    /// The sum that alone reads `id`, and its other operand.
+    fn residual(&self, id: NodeId) -> Option<(NodeId, NodeId)> {
+        let (sum, Op::Combine(a, b, Combine::Add)) = self.sole_reader(id)? else { return None };
+        Some((sum, if *a == id { *b } else { *a }))
+    }
+
+    /// Claims the first of `nodes`, a linear of `input`, with the others that can join it and their neighbours.
     fn cluster(&mut self, input: NodeId, nodes: &[NodeId]) -> Cluster {
         // Stopping at a store keeps every layer's cross-attention keys from being live at once.
-        let nearby = nodes.iter().copied().take_while(|&id| !matches!(self.op(id), Op::Store(..) | Op::Attention(..)));
-        let linears: Vec<_> = nearby.filter(|&id| matches!(self.op(id), Op::Linear(x, ..) if *x == input)).collect();
+        let nearby =
+            nodes.iter().copied().take_while(|&id| !matches!(self.op(id), Op::Store(..) | Op::Attention { .. }));
+        let mut linears: Vec<_> =
+            nearby.filter(|&id| matches!(self.op(id), Op::Linear(x, _) if *x == input) && !self.absorbed[id]).collect();
+        // Linears of different formats make several products, which each redo the norm rather than wait for it.
+        let takes_input = self.readers[input].len() == linears.len() || self.taken_inputs.contains(&input);
+        let kind = |id: NodeId| {
+            let Linear { matrices, routes, .. } = self.linear(id);
+            (matrices[0].coding(), *routes, self.graph.nodes[id].sensitive)
+        };
+        linears.retain(|&id| kind(id) == kind(nodes[0]));
 
         let (mut before, mut top) = (Vec::new(), input);
-        if self.readers[input].len() == linears.len() {
+        if takes_input {
+            self.taken_inputs.push(input);
             if let Op::Norm(x, ..) = self.op(top) {
                 before.push(std::mem::replace(&mut top, *x));
             }
@@ -108,11 +153,9 @@ impl<'a> Fuser<'a> {
                 cluster.activation = Some(*activation);
             }
         }
-        if let Some(&last) = after.last()
-            && let Some((id, Op::Combine(a, b, Combine::Add))) = self.sole_reader(last)
-        {
-            after.push(id);
-            cluster.residual = Some(if *a == last { *b } else { *a });
+        if let Some((sum, residual)) = after.last().and_then(|&last| self.residual(last)) {
+            after.push(sum);
+            cluster.residual = Some(residual);
         }
         cluster.result = after.last().copied();
         cluster.linears.iter().chain(&cluster.before).chain(&after).for_each(|&id| self.absorbed[id] = true);
@@ -142,24 +185,25 @@ impl<'a> Fuser<'a> {
     }
 
     fn product(&mut self, cluster: &Cluster) -> Step {
-        let (mut matrices, mut bias, mut has_bias) = (Vec::new(), Vec::new(), false);
-        for &id in &cluster.linears {
-            let Op::Linear(_, matrix, own_bias) = self.op(id) else { unreachable!("a cluster joins linears") };
-            bias.extend(own_bias.as_ref().map_or(vec![0.0; matrix.rows()], Tensor::to_vec));
-            has_bias |= own_bias.is_some();
-            matrices.push(matrix.clone());
-        }
-        let mut matrix = Matrix::join(matrices);
-        if let Some(halves) = &cluster.gate {
-            matrix = Matrix::join(halves.iter().map(|rows| matrix.slice(rows.clone())));
-            bias = halves.iter().flat_map(|rows| &bias[rows.clone()]).copied().collect();
-        }
         let first = cluster.linears[0];
+        let linears = || cluster.linears.iter().map(|&id| self.linear(id));
+        let (experts, routes) = (self.linear(first).matrices.len(), self.linear(first).routes);
+        let own_bias =
+            |linear: &Linear| linear.bias.as_ref().map_or(vec![0.0; linear.matrices[0].rows()], Tensor::to_vec);
+        let (joined_bias, has_bias) =
+            (linears().flat_map(own_bias).collect::<Vec<_>>(), linears().any(|linear| linear.bias.is_some()));
+        let width = joined_bias.len();
+        let order = cluster.gate.clone().map_or_else(|| Vec::from_iter(std::iter::once(0..width)), Vec::from);
+        let bias = order.iter().flat_map(|rows| &joined_bias[rows.clone()]).copied().collect();
+        let matrix = Matrix::join((0..experts).flat_map(|expert| {
+            let joined = Matrix::join(linears().map(|linear| linear.matrices[expert].clone()));
+            order.iter().map(move |rows| joined.slice(rows.clone()))
+        }));
         let source = self.source(self.op(*cluster.before.first().unwrap_or(&first)).operands()[0], &cluster.before);
         let out = if let Some(result) = cluster.result {
             self.define(result)
         } else {
-            let joined = View { stride: matrix.rows(), width: matrix.rows(), ..self.define(first) };
+            let joined = View { stride: width, width, ..self.define(first) };
             let mut offset = 0;
             for &id in &cluster.linears {
                 let width = self.graph.nodes[id].width;
@@ -168,15 +212,17 @@ impl<'a> Fuser<'a> {
             }
             joined
         };
-        let sensitive = cluster.linears.iter().any(|&id| self.graph.nodes[id].sensitive);
+        let sensitive = self.graph.nodes[first].sensitive;
         let reads_input = matches!(self.op(source.view.buffer), Op::Input) && source.norm.is_none();
+        let weight = Weight { matrix, experts, gated: cluster.gate.is_some(), reads_input, sensitive };
+        let weight = WeightId(intern(&mut self.plan.weights, weight));
+        routes.into_iter().for_each(|routes| self.routed.entry(routes).or_default().push(weight));
         Step::Product(Product {
             source,
-            weight: WeightId(intern(
-                &mut self.plan.weights,
-                Weight { matrix, gated: cluster.gate.is_some(), reads_input, sensitive },
-            )),
+            weight,
+            routes: routes.map(|id| self.views[&id]),
             bias: has_bias.then(|| self.vector(bias)),
+            addend: None,
             activation: cluster.activation,
             residual: cluster.residual.map(|id| self.views[&id]),
             out,
@@ -190,7 +236,8 @@ impl<'a> Fuser<'a> {
         }
         let out = self.define(id);
         let view = |id: &NodeId| self.views[id];
-        Some(match self.op(id) {
+        let mix = self.mixes.get(&id).copied();
+        Some(match self.op(mix.map_or(id, |(mix, _)| mix)) {
             Op::Input | Op::Tokens | Op::Linear(..) => return None,
             Op::Slice(x, start) => {
                 self.views.insert(id, View { offset: view(x).offset + start, width: out.width, ..view(x) });
@@ -204,8 +251,23 @@ impl<'a> Fuser<'a> {
             Op::GroupNorm(x, affine) => Step::GroupNorm { input: view(x), affine: self.affine(affine), out },
             Op::Activate(x, activation) => Step::Activate { input: view(x), activation: *activation, out },
             Op::Combine(a, b, how) => Step::Combine { inputs: [view(a), view(b)], how: *how, out },
-            Op::Attention(query, keys, spec) => {
-                Step::Attention { query: view(query), keys: keys.map(|x| view(&x)), spec: spec.clone(), out }
+            Op::Attention { query, keys, spec, norms, gate } => Step::Attention {
+                query: view(query),
+                keys: keys.map(|x| view(&x)),
+                spec: spec.clone(),
+                gate: gate.as_ref().map(view),
+                norms: norms.as_ref().map(|norms| norms.each_ref().map(|norm| self.affine(norm))),
+                out,
+            },
+            Op::Delta(delta, state) => {
+                let delta = delta.clone().map(|x| view(&x), |tensor| tensor.to_vec());
+                Step::Delta { delta: delta.map(|view| view, |values| self.vector(values)), state: *state, out }
+            }
+            // Its group is known once its products are.
+            Op::Route(logits) => Step::Route { logits: view(logits), group: 0, out },
+            Op::Mix { routed, routes, shared, gate } => {
+                let [routed, routes, shared, gate] = [routed, routes, shared, gate].map(view);
+                Step::Mix { routed, routes, shared, gate, residual: mix.map(|(_, residual)| view(&residual)), out }
             }
             Op::Store(keys, values, cache) => Step::Store { keys: view(keys), values: view(values), cache: *cache },
             &Op::Weights { query, cache, head, scale } => {

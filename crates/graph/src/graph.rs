@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use antiphon_weights::Tensor;
 
-use crate::Matrix;
+use crate::{Delta, DeltaSpec, Matrix, StateId};
 
 /// A row space: values in the same space have the same rows for each segment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,6 +75,8 @@ pub enum Gather {
     Window(Window),
     /// Only the last row.
     Last,
+    /// Each row this many times over, once for each expert that it is routed to.
+    Repeat(usize),
 }
 
 /// What selects a row of a table.
@@ -230,11 +232,24 @@ pub struct CacheSpec {
     pub heads: Heads,
 }
 
+/// The learned part of a normalisation.
 #[derive(Debug, Clone)]
-pub(crate) struct Affine {
+pub struct Affine {
+    /// A factor per channel.
     pub weight: Tensor,
+    /// A term per channel.
     pub bias: Option<Tensor>,
+    /// Added to the variance.
     pub epsilon: f32,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Linear {
+    /// One, or one for each expert.
+    pub matrices: Vec<Matrix>,
+    pub bias: Option<Tensor>,
+    /// Names the matrix of each row.
+    pub routes: Option<NodeId>,
 }
 
 #[derive(Debug, Clone)]
@@ -249,10 +264,25 @@ pub(crate) enum Op {
     Norm(NodeId, NormKind, Affine),
     /// Statistics over all rows and channels of a segment.
     GroupNorm(NodeId, Affine),
-    Linear(NodeId, Matrix, Option<Tensor>),
+    Linear(NodeId, Linear),
     Activate(NodeId, Activation),
     Combine(NodeId, NodeId, Combine),
-    Attention(NodeId, Keys<NodeId>, AttentionSpec),
+    Attention {
+        query: NodeId,
+        keys: Keys<NodeId>,
+        spec: AttentionSpec,
+        norms: Option<[Affine; 2]>,
+        gate: Option<NodeId>,
+    },
+    Delta(Delta<NodeId, Tensor>, StateId),
+    /// The numbers of the chosen experts, then their weights.
+    Route(NodeId),
+    Mix {
+        routed: NodeId,
+        routes: NodeId,
+        shared: NodeId,
+        gate: NodeId,
+    },
     Store(NodeId, NodeId, CacheId),
     Weights {
         query: NodeId,
@@ -272,13 +302,17 @@ impl Op {
             | Self::Slice(x, _)
             | Self::Norm(x, ..)
             | Self::GroupNorm(x, _)
-            | Self::Linear(x, ..)
             | Self::Activate(x, _)
-            | Self::Attention(x, Keys::Stored(_), _)
+            | Self::Route(x)
             | Self::Weights { query: x, .. }
             | Self::Choose(x, _) => vec![x],
             Self::Combine(a, b, _) | Self::Store(a, b, _) => vec![a, b],
-            Self::Attention(q, Keys::Own(k, v) | Keys::Appended(k, v, _), _) => vec![q, k, v],
+            Self::Linear(x, Linear { routes, .. }) => [x].into_iter().chain(routes).collect(),
+            Self::Attention { query, keys, gate, .. } => {
+                [query].into_iter().chain(keys.fresh().into_iter().flat_map(|(k, v)| [k, v])).chain(gate).collect()
+            }
+            Self::Delta(Delta { mixed, gate, decay, strength, .. }, _) => vec![mixed, gate, decay, strength],
+            Self::Mix { routed, routes, shared, gate } => vec![routed, routes, shared, gate],
         }
     }
 }
@@ -310,6 +344,7 @@ pub struct Graph {
     /// The parent and rule of each derived space. Parents come first.
     pub(crate) spaces: Vec<Option<(SpaceId, Gather)>>,
     pub(crate) caches: Vec<CacheSpec>,
+    pub(crate) states: Vec<DeltaSpec>,
     pub(crate) programs: Vec<Program>,
 }
 
@@ -317,5 +352,10 @@ impl Graph {
     /// The declared caches, by [`CacheId`].
     pub fn caches(&self) -> &[CacheSpec] {
         &self.caches
+    }
+
+    /// The declared recurrent states, by [`StateId`].
+    pub fn states(&self) -> &[DeltaSpec] {
+        &self.states
     }
 }

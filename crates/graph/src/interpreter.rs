@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
+use antiphon_weights::Tensor;
+
 use crate::{
-    Activation, AttentionSpec, Backend, CacheId, Call, Choice, Combine, Error, Gather, Graph, Heads, Index, Input,
-    Keys, Layout, NormKind, Outputs, Rope, Span,
-    graph::{Affine, Node, Op},
+    Activation, Adapter, AdapterId, Affine, AttentionSpec, Backend, CacheId, Call, Choice, Combine, Delta, DeltaSpec,
+    Error, Gather, Graph, Heads, Index, Input, Keys, Layout, NormKind, Outputs, Rope, Sampling, Snapshot, Span,
+    StateId,
+    graph::{Linear, Node, Op},
 };
 
 type Row = Vec<f32>;
@@ -15,12 +18,30 @@ pub struct Interpreter {
     graph: Graph,
     /// Keys and values by cache and slot.
     caches: HashMap<(CacheId, usize), (Vec<Row>, Vec<Row>)>,
+    /// By state and slot.
+    states: HashMap<(StateId, usize), Recurrence>,
+    snapshots: HashMap<(StateId, usize), Recurrence>,
+    adapters: HashMap<AdapterId, Adapter>,
+}
+
+#[derive(Clone, Default)]
+struct Recurrence {
+    /// The rows under the convolution.
+    window: Vec<Row>,
+    /// By value head, value channel and key channel.
+    matrices: Vec<Vec<Vec<f64>>>,
 }
 
 impl Interpreter {
     /// An interpreter with empty state.
     pub fn new(graph: &Graph) -> Self {
-        Self { graph: graph.clone(), caches: HashMap::new() }
+        Self {
+            graph: graph.clone(),
+            caches: HashMap::new(),
+            states: HashMap::new(),
+            snapshots: HashMap::new(),
+            adapters: HashMap::new(),
+        }
     }
 
     /// The rows of `node` for one segment, given those of earlier nodes. A choice is one row: token, log probability.
@@ -45,6 +66,9 @@ impl Interpreter {
                 })
                 .collect(),
             Op::Gather(x, Gather::Last) => values[*x].last().cloned().into_iter().collect(),
+            Op::Gather(x, Gather::Repeat(times)) => {
+                values[*x].iter().flat_map(|row| vec![row.clone(); *times]).collect()
+            }
             Op::Gather(x, Gather::Window(window)) => {
                 let padding = vec![vec![0.0; node.width / window.taps]; window.padding];
                 [&padding[..], &values[*x], &padding]
@@ -59,18 +83,57 @@ impl Interpreter {
             Op::GroupNorm(x, affine) => {
                 normalise(&values[*x].concat(), NormKind::Layer, affine).chunks(node.width).map(Row::from).collect()
             }
-            Op::Linear(x, matrix, bias) => {
-                let bias = bias.as_ref().map_or(vec![0.0; node.width], |bias| bias.to_vec());
-                let (mut weights, mut out) = (vec![0.0; matrix.depth()], vec![bias; span.len]);
-                for channel in 0..node.width {
-                    matrix.read_row(channel, &mut weights);
-                    out.iter_mut().zip(&values[*x]).for_each(|(out, row)| out[channel] += dot(row, &weights) as f32);
+            Op::Linear(x, Linear { matrices, bias, routes }) => {
+                let experts: Vec<f32> = match routes {
+                    Some(routes) => values[*routes].iter().flat_map(|row| &row[..row.len() / 2]).copied().collect(),
+                    None => vec![0.0; span.len],
+                };
+                let mut out = vec![bias.as_ref().map_or(vec![0.0; node.width], Tensor::to_vec); span.len];
+                for (expert, matrix) in matrices.iter().enumerate() {
+                    let rows = Vec::from_iter((0..span.len).filter(|&row| experts[row] == expert as f32));
+                    let mut weights = vec![0.0; matrix.depth()];
+                    for channel in (0..node.width).filter(|_| !rows.is_empty()) {
+                        matrix.read_row(channel, &mut weights);
+                        call.adapter.iter().for_each(|id| self.adapters[id].merge(matrix, channel, &mut weights));
+                        rows.iter().for_each(|&row| out[row][channel] += dot(&values[*x][row], &weights) as f32);
+                    }
                 }
                 out
             }
             Op::Activate(x, activation) => each_row(*x, &|row| row.iter().map(|&v| activation.apply(v)).collect()),
             Op::Combine(a, b, how) => values[*a].iter().zip(&values[*b]).map(|(a, b)| combine(a, b, *how)).collect(),
-            Op::Attention(query, keys, spec) => self.attend(&values[*query], keys.map(|x| &values[x][..]), spec, span),
+            Op::Attention { query, keys, spec, norms, gate } => {
+                let mut rows = self.attend(&values[*query], keys.map(|x| &values[x][..]), spec, norms.as_ref(), span);
+                let gates = gate.iter().flat_map(|&gate| &values[gate]).flatten();
+                rows.iter_mut().flatten().zip(gates).for_each(|(value, &gate)| *value *= sigmoid(gate) as f32);
+                rows
+            }
+            Op::Delta(delta, state) => {
+                let (spec, state) = (delta.spec, self.states.entry((*state, span.slot)).or_default());
+                if span.position == 0 {
+                    state.window = vec![vec![0.0; spec.channels()]; spec.taps];
+                    state.matrices = vec![vec![vec![0.0; spec.key_dim]; spec.value_dim]; spec.value_heads];
+                }
+                (0..span.len).map(|row| state.step(delta.clone().map(|x| &values[x][row][..], |w| w))).collect()
+            }
+            Op::Route(x) => each_row(*x, &|logits| {
+                let mut experts = Vec::from_iter(0..logits.len());
+                experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+                experts.truncate(node.width / 2);
+                let weights = softmax(experts.iter().map(|&expert| logits[expert].into()).collect());
+                experts.iter().map(|&expert| expert as f32).chain(weights.iter().map(|&w| w as f32)).collect()
+            }),
+            Op::Mix { routed, routes, shared, gate } => (0..span.len)
+                .map(|row| {
+                    let count = values[*routes][row].len() / 2;
+                    let mut weights = values[*routes][row][count..].to_vec();
+                    weights.push(sigmoid(values[*gate][row][0]) as f32);
+                    let terms = || values[*routed][row * count..][..count].iter().chain([&values[*shared][row]]);
+                    (0..node.width)
+                        .map(|at| dot(&weights, &terms().map(|term| term[at]).collect::<Row>()) as f32)
+                        .collect()
+                })
+                .collect(),
             Op::Store(keys, rows, cache) => {
                 self.caches.insert((*cache, span.slot), (values[*keys].clone(), values[*rows].clone()));
                 Vec::new()
@@ -81,27 +144,34 @@ impl Interpreter {
                 (0..node.width).map(|key| weights.get(key).map_or(0.0, |&weight| weight as f32)).collect()
             }),
             Op::Choose(x, suppressed) => each_row(*x, &|logits| {
-                let mut logits: Vec<f64> = logits.iter().map(|&logit| logit.into()).collect();
-                for &token in suppressed.iter().chain(call.sampling(index).banned.iter().flatten()) {
-                    logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f64::NEG_INFINITY);
-                }
-                let best = (0..logits.len()).fold(0, |best, at| if logits[at] > logits[best] { at } else { best });
-                vec![best as f32, softmax(logits)[best].ln() as f32]
+                let choice = choose(logits, suppressed, &call.sampling(index), span.position);
+                vec![choice.token as f32, choice.log_probability]
             }),
         }
     }
 
-    fn attend(&mut self, queries: &[Row], source: Keys<&[Row]>, spec: &AttentionSpec, span: Span) -> Vec<Row> {
+    fn attend(
+        &mut self,
+        queries: &[Row],
+        source: Keys<&[Row]>,
+        spec: &AttentionSpec,
+        norms: Option<&[Affine; 2]>,
+        span: Span,
+    ) -> Vec<Row> {
         let Heads { query: heads, dim, .. } = spec.heads;
-        let rotated = |rows: &[Row]| -> Vec<Row> {
-            rows.iter().zip(span.position..).map(|(row, at)| rotate(row, spec.rope.as_ref(), dim, at)).collect()
+        let prepared = |rows: &[Row], norm: usize| -> Vec<Row> {
+            let normed = |row: &Row| match norms {
+                Some(norms) => row.chunks(dim).flat_map(|head| normalise(head, NormKind::Rms, &norms[norm])).collect(),
+                None => row.clone(),
+            };
+            rows.iter().zip(span.position..).map(|(row, at)| rotate(normed(row), spec.rope.as_ref(), dim, at)).collect()
         };
         // `first` is the key that is level with the first query.
         let ((keys, values), first) = match source {
-            Keys::Own(keys, values) => (&(rotated(keys), values.to_vec()), 0),
+            Keys::Own(keys, values) => (&(prepared(keys, 1), values.to_vec()), 0),
             Keys::Appended(keys, values, cache) => {
                 let cache = self.caches.entry((cache, span.slot)).or_default();
-                cache.0.splice(span.position.., rotated(keys));
+                cache.0.splice(span.position.., prepared(keys, 1));
                 cache.1.splice(span.position.., values.iter().cloned());
                 (&*cache, span.position)
             }
@@ -119,7 +189,44 @@ impl Interpreter {
             }
             out
         };
-        rotated(queries).iter().zip(first..).map(attend_row).collect()
+        prepared(queries, 0).iter().zip(first..).map(attend_row).collect()
+    }
+}
+
+impl Recurrence {
+    fn step(&mut self, row: Delta<&[f32], Tensor>) -> Row {
+        let spec @ DeltaSpec { key_dim, value_dim, .. } = row.spec;
+        self.window.remove(0);
+        self.window.push(row.mixed.into());
+        let convolve = |(channel, taps): (usize, &[f32])| {
+            Activation::Silu.apply(dot(taps, &self.window.iter().map(|row| row[channel]).collect::<Row>()) as f32)
+        };
+        let mixed: Row = row.convolution.to_vec().chunks(spec.taps).enumerate().map(convolve).collect();
+        let unit = |start: usize| -> Vec<f64> {
+            let head = &mixed[start..][..key_dim];
+            let length = (dot(head, head) + f64::from(DeltaSpec::LENGTH_EPSILON)).sqrt();
+            head.iter().map(|&value| f64::from(value) / length).collect()
+        };
+        let along = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let (rates, biases) = (row.rate.to_vec(), row.decay_bias.to_vec());
+        let norm = Affine { weight: row.norm, bias: None, epsilon: row.epsilon };
+        let mut out = Row::new();
+        for (head, matrix) in self.matrices.iter_mut().enumerate() {
+            let [query, key, value] = spec.starts(head);
+            let (query, key) = (unit(query), unit(key));
+            let softplus = f64::from(row.decay[head] + biases[head]).exp().ln_1p();
+            let kept = (f64::from(rates[head]) * softplus).exp();
+            let mut read = Row::new();
+            for (column, &value) in matrix.iter_mut().zip(&mixed[value..]) {
+                column.iter_mut().for_each(|cell| *cell *= kept);
+                let change = sigmoid(row.strength[head]) * (f64::from(value) - along(column, &key));
+                column.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);
+                read.push((along(column, &query) / (key_dim as f64).sqrt()) as f32);
+            }
+            let gates = row.gate[head * value_dim..].iter().map(|&gate| Activation::Silu.apply(gate));
+            out.extend(normalise(&read, NormKind::Rms, &norm).iter().zip(gates).map(|(value, gate)| value * gate));
+        }
+        out
     }
 }
 
@@ -142,6 +249,24 @@ impl Backend for Interpreter {
         Ok(())
     }
 
+    fn snapshot(&mut self, slot: usize, way: Snapshot) -> Result<(), Error> {
+        let (from, to) = match way {
+            Snapshot::Save => (&self.states, &mut self.snapshots),
+            Snapshot::Restore => (&self.snapshots, &mut self.states),
+        };
+        to.extend(from.iter().filter(|(place, _)| place.1 == slot).map(|(place, state)| (*place, state.clone())));
+        Ok(())
+    }
+
+    fn attach(&mut self, id: AdapterId, adapter: &Adapter) -> Result<(), Error> {
+        self.adapters.insert(id, adapter.clone());
+        Ok(())
+    }
+
+    fn detach(&mut self, id: AdapterId) {
+        self.adapters.remove(&id);
+    }
+
     fn poison(&mut self) -> Result<(), Error> {
         // It keeps no scratch memory between calls.
         Ok(())
@@ -158,6 +283,43 @@ impl Activation {
             Self::Tanh => x.tanh(),
         }) as f32
     }
+}
+
+/// The choice from the `logits` of the row at `position`.
+pub(crate) fn choose(logits: &[f32], suppressed: &[u32], sampling: &Sampling, position: usize) -> Choice {
+    let mut logits = logits.to_vec();
+    sampling.adjustments.iter().for_each(|a| logits[a.token as usize] = a.apply(logits[a.token as usize]));
+    let masked = (0..logits.len() as u32)
+        .filter(|&token| sampling.allowed.is_some_and(|words| words[token as usize / 32] >> (token % 32) & 1 == 0));
+    for token in masked.chain(suppressed.iter().chain(sampling.banned.iter().flatten()).copied()) {
+        logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+    }
+    let mut ranked = Vec::from_iter(0..logits.len());
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let mut token = ranked[0];
+    if sampling.temperature > 0.0 {
+        let weight =
+            |token: usize| (f64::from(logits[token] - logits[ranked[0]]) / f64::from(sampling.temperature)).exp();
+        // The first `count`, and those that equal the last of them.
+        let best =
+            |count: usize| &ranked[..ranked.partition_point(|&token| logits[token] >= logits[ranked[count - 1]])];
+        let kept = best(if sampling.top_k == 0 { ranked.len() } else { ranked.len().min(sampling.top_k as usize) });
+        let mut wanted = f64::from(sampling.top_p) * kept.iter().map(|&token| weight(token)).sum::<f64>();
+        let enough = kept.iter().position(|&token| {
+            wanted -= weight(token);
+            wanted <= 0.0
+        });
+        let kept =
+            enough.map_or(kept, |last| best(last + 1)).iter().filter(|&&t| weight(t) >= f64::from(sampling.min_p));
+        let wait = |token: usize| f64::from(Sampling::wait(Sampling::uniform(sampling.key(position), token as u32)));
+        token = kept.fold(token, |best, &t| if weight(t) / wait(t) > weight(best) / wait(best) { t } else { best });
+    }
+    let probability = softmax(logits.iter().map(|&logit| logit.into()).collect())[token];
+    Choice { token: token as u32, log_probability: probability.ln() as f32 }
+}
+
+fn sigmoid(x: f32) -> f64 {
+    1.0 / (1.0 + f64::from(-x).exp())
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -178,8 +340,7 @@ fn normalise(values: &[f32], kind: NormKind, affine: &Affine) -> Row {
     scaled.enumerate().map(|(at, v)| v * weight[at % weight.len()] + bias[at % bias.len()]).collect()
 }
 
-fn rotate(row: &[f32], rope: Option<&Rope>, dim: usize, position: usize) -> Row {
-    let mut row = row.to_vec();
+fn rotate(mut row: Row, rope: Option<&Rope>, dim: usize, position: usize) -> Row {
     let Some(rope) = rope else { return row };
     for head in row.chunks_mut(dim) {
         for (i, frequency) in rope.frequencies.iter().enumerate() {

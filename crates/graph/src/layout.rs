@@ -81,6 +81,7 @@ impl Layout {
                     match gather {
                         Gather::Window(window) => push(slot, position / window.stride, window.rows(len)),
                         Gather::Last => push(slot, position + len.saturating_sub(1), 1),
+                        Gather::Repeat(times) => push(slot, position, len * times),
                     }
                 }
             }

@@ -26,26 +26,34 @@
 //! # Ok::<(), antiphon_graph::Error>(())
 //! ```
 
+mod adapter;
 mod builder;
 pub mod conformance;
+mod delta;
 mod fuse;
 mod graph;
 mod interpreter;
 mod layout;
 mod matrix;
 pub mod plan;
+mod sampling;
 mod session;
+mod slots;
 
-pub use builder::{Bias, Builder, Module, Value};
+pub use adapter::{Adapter, AdapterId, Update};
+pub use builder::{Bias, Builder, Module, Routes, Value};
+pub use delta::{Delta, DeltaSpec, Sharing, StateId};
 pub use graph::{
-    Activation, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Gather, Graph, Heads, Index, Keys, NormKind,
-    Pairing, ProgramId, Reach, Rope, SpaceId, Window,
+    Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Gather, Graph, Heads, Index, Keys,
+    NormKind, Pairing, ProgramId, Reach, Rope, SpaceId, Window,
 };
 pub use interpreter::Interpreter;
 pub use layout::{Layout, Segment, Span};
 pub use matrix::Matrix;
-pub use plan::Plan;
-pub use session::{Backend, Call, Choice, Input, MAX_SLOTS, Outputs, Precision, Sampling, Session};
+pub use plan::{Format, Plan};
+pub use sampling::{Adjustment, Choice, Sampling};
+pub use session::{Backend, Call, Input, MAX_SLOTS, Outputs, Precision, Session, Snapshot};
+pub use slots::{ExpertCounts, ExpertSlots, Miss};
 
 /// Why a graph could not be built or run.
 #[derive(Debug, thiserror::Error)]

@@ -3,11 +3,11 @@
 //! Each program is a list of steps over a few scratch buffers. A step never writes a buffer that it reads, and
 //! its output is dense from the start of its buffer.
 
-use antiphon_weights::Tensor;
+use antiphon_weights::{BLOCK, Coding, Tensor};
 
 use crate::{
-    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Gather, Graph, Index, Keys, Matrix, NormKind, Precision,
-    SpaceId, fuse,
+    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Delta, DeltaSpec, Gather, Graph, Index, Keys, Matrix,
+    NormKind, Precision, SpaceId, StateId, fuse,
 };
 
 /// An index into [`Plan::weights`].
@@ -59,12 +59,48 @@ pub struct Source {
     pub norm: Option<(NormKind, Affine)>,
 }
 
+/// How a backend holds the values of a matrix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// 32-bit floats.
+    F32,
+    /// bfloat16.
+    Bf16,
+    /// Codes in blocks of 32, with 16-bit scales and offsets.
+    Blocks(Coding),
+}
+
+impl Format {
+    /// The format of values that are `stored` in some coding, or as floats, in a model of the given precision.
+    /// Rounding twice would only lose more, so what is already quantised stays as it is outside the exact path.
+    pub fn of(stored: Option<Coding>, model: Precision) -> Self {
+        match (model, stored) {
+            (Precision::F32, _) => Self::F32,
+            (_, Some(coding)) => Self::Blocks(coding),
+            (Precision::Bf16, None) => Self::Bf16,
+            (Precision::Int8, None) => Self::Blocks(Coding::Int8),
+            (Precision::Int4, None) => Self::Blocks(Coding::Int4),
+        }
+    }
+
+    /// The bytes of 32 values.
+    pub const fn block_bytes(self) -> usize {
+        match self {
+            Self::F32 => 4 * BLOCK,
+            Self::Bf16 => 2 * BLOCK,
+            Self::Blocks(coding) => coding.bits() * BLOCK / 8 + 2 * (coding.scales() + coding.has_offset() as usize),
+        }
+    }
+}
+
 /// The matrix of a product.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Weight {
-    /// Its rows.
+    /// Its rows, expert by expert.
     pub matrix: Matrix,
-    /// The first half of the rows are gates, and the second half the values that they multiply.
+    /// How many matrices of one shape it stacks: one, unless its products have [routes](Product::routes).
+    pub experts: usize,
+    /// The first half of each expert's rows are gates, and the second half the values that they multiply.
     pub gated: bool,
     /// It reads the program's input, such as a waveform, whose quiet detail rounding would bury.
     pub reads_input: bool,
@@ -73,26 +109,49 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// The format that this weight and its activations take in a model of the given precision.
-    pub fn precision(&self, model: Precision) -> Precision {
-        match model {
+    /// The format that it takes in a model of the given precision. If that is its [own](Matrix::coding) coding, a
+    /// backend can take its blocks as they are.
+    pub fn format(&self, model: Precision) -> Format {
+        let precision = match model {
             _ if self.reads_input => Precision::F32,
             Precision::Int8 | Precision::Int4 if self.sensitive => Precision::Bf16,
             _ => model,
-        }
+        };
+        Format::of(self.matrix.coding(), precision)
+    }
+
+    /// The rows of each expert.
+    pub fn outputs(&self) -> usize {
+        self.matrix.rows() / self.experts
+    }
+
+    /// The matrix of one expert.
+    pub fn expert(&self, expert: usize) -> Matrix {
+        let rows = self.outputs();
+        self.matrix.slice(expert * rows..(expert + 1) * rows)
+    }
+
+    /// The memory that one expert takes, before any padding of its rows.
+    pub fn expert_bytes(&self, model: Precision) -> usize {
+        self.outputs() * self.matrix.depth().div_ceil(BLOCK) * self.format(model).block_bytes()
     }
 }
 
-/// With y = source x matrix + bias, the output is activation(y) + residual. For a [gated](Weight::gated) weight it
-/// is activation(first half of y) * second half of y + residual.
+/// With y = source x matrix + bias + addend, the output is activation(y) + residual. For a [gated](Weight::gated)
+/// weight it is activation(first half of y) * second half of y + residual.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Product {
     /// The activations.
     pub source: Source,
     /// The matrix.
     pub weight: WeightId,
+    /// The result of a [`Step::Route`] that chose k experts: output row r takes the matrix of the expert that
+    /// channel `r % k` of its row `r / k` names.
+    pub routes: Option<View>,
     /// One term per row of the matrix.
     pub bias: Option<VectorId>,
+    /// As wide as y, in the output's space.
+    pub addend: Option<View>,
     /// Always present for a gated weight.
     pub activation: Option<Activation>,
     /// Added last.
@@ -117,8 +176,23 @@ pub enum Step {
     Activate { input: View, activation: Activation, out: View },
     /// A sum or product that no product absorbed.
     Combine { inputs: [View; 2], how: Combine, out: View },
-    /// Rotates, appends to the cache if there is one, and attends.
-    Attention { query: View, keys: Keys<View>, spec: AttentionSpec, out: View },
+    /// Norms each head of queries and keys, rotates, appends to the cache if there is one, attends, and multiplies
+    /// by the sigmoid of the gate.
+    Attention {
+        query: View,
+        keys: Keys<View>,
+        spec: AttentionSpec,
+        norms: Option<[Affine; 2]>,
+        gate: Option<View>,
+        out: View,
+    },
+    /// A gated DeltaNet.
+    Delta { delta: Delta<View, VectorId>, state: StateId, out: View },
+    /// Writes the numbers of each row's k likeliest experts, best first, as floats, and then their k weights. The
+    /// routed products that follow, up to the next such step, use the weights of [group](Plan::expert_groups) `group`.
+    Route { logits: View, group: usize, out: View },
+    /// The weighted sum of each row's k `routed` rows, plus `shared` times the sigmoid of `gate`, plus `residual`.
+    Mix { routed: View, routes: View, shared: View, gate: View, residual: Option<View>, out: View },
     /// Replaces the contents of a fixed cache.
     Store { keys: View, values: View, cache: CacheId },
     /// One head's probabilities over a fixed cache, and zeros from the cache's length up to the output's width.
@@ -138,6 +212,9 @@ impl Step {
             | Self::Activate { out, .. }
             | Self::Combine { out, .. }
             | Self::Attention { out, .. }
+            | Self::Delta { out, .. }
+            | Self::Route { out, .. }
+            | Self::Mix { out, .. }
             | Self::Weights { out, .. } => Some(*out),
             Self::Store { .. } | Self::Choose { .. } => None,
         }
@@ -147,17 +224,27 @@ impl Step {
     pub(crate) fn views_mut(&mut self) -> (Vec<&mut View>, Option<&mut View>) {
         match self {
             Self::Lookup { out, .. } => (vec![], Some(out)),
-            Self::Product(Product { source, residual, out, .. }) => {
-                ([&mut source.view].into_iter().chain(residual).collect(), Some(out))
+            Self::Product(Product { source, routes, addend, residual, out, .. }) => {
+                ([&mut source.view].into_iter().chain(routes).chain(addend).chain(residual).collect(), Some(out))
             }
             Self::Prepare { source: Source { view: input, .. }, out }
             | Self::GroupNorm { input, out, .. }
             | Self::Activate { input, out, .. }
-            | Self::Attention { query: input, keys: Keys::Stored(_), out, .. }
+            | Self::Route { logits: input, out, .. }
             | Self::Weights { query: input, out, .. } => (vec![input], Some(out)),
             Self::Combine { inputs: [a, b], out, .. } => (vec![a, b], Some(out)),
-            Self::Attention { query, keys: Keys::Own(k, v) | Keys::Appended(k, v, _), out, .. } => {
-                (vec![query, k, v], Some(out))
+            Self::Attention { query, keys, gate, out, .. } => {
+                let fresh = match keys {
+                    Keys::Own(k, v) | Keys::Appended(k, v, _) => vec![k, v],
+                    Keys::Stored(_) => vec![],
+                };
+                (fresh.into_iter().chain([query]).chain(gate).collect(), Some(out))
+            }
+            Self::Delta { delta: Delta { mixed, gate, decay, strength, .. }, out, .. } => {
+                (vec![mixed, gate, decay, strength], Some(out))
+            }
+            Self::Mix { routed, routes, shared, gate, residual, out } => {
+                ([routed, routes, shared, gate].into_iter().chain(residual).collect(), Some(out))
             }
             Self::Store { keys, values, .. } => (vec![keys, values], None),
             Self::Choose { logits, .. } => (vec![logits], None),
@@ -201,24 +288,55 @@ pub struct Plan {
     pub programs: Vec<Program>,
     /// By [`CacheId`].
     pub caches: Vec<CacheSpec>,
+    /// By [`StateId`].
+    pub states: Vec<DeltaSpec>,
     /// How many row spaces there are.
     pub spaces: usize,
+    pub(crate) rules: Vec<Option<(SpaceId, Gather)>>,
     /// The matrices of products.
     pub weights: Vec<Weight>,
     /// Biases and norm weights.
     pub vectors: Vec<Vec<f32>>,
     /// Embedding tables, as [rows, width].
     pub tables: Vec<Tensor>,
+    /// For each router, the weights of its experts.
+    pub expert_groups: Vec<Vec<WeightId>>,
+    /// If set, a backend holds only this many of those experts at a time, by the rules of [`crate::ExpertSlots`].
+    pub expert_slots: Option<usize>,
 }
 
 impl Plan {
     /// Fuses every program of `graph`.
     pub fn new(graph: &Graph) -> Self {
-        let mut plan = Self { caches: graph.caches.clone(), spaces: graph.spaces.len(), ..Self::default() };
+        let mut plan = Self {
+            caches: graph.caches.clone(),
+            states: graph.states.clone(),
+            spaces: graph.spaces.len(),
+            rules: graph.spaces.clone(),
+            ..Self::default()
+        };
         for program in &graph.programs {
             let fused = fuse::fuse(graph, program, &mut plan);
             plan.programs.push(fused);
         }
         plan
+    }
+
+    /// The parent of a derived space, and how its rows are made.
+    pub fn rule(&self, space: SpaceId) -> Option<(SpaceId, Gather)> {
+        self.rules[space.0]
+    }
+
+    /// The most experts that a router sends one row to: the fewest [slots](Self::expert_slots) that can work.
+    pub fn experts_per_row(&self) -> usize {
+        let steps = self.programs.iter().flat_map(|program| &program.steps);
+        steps.map(|(_, step)| if let Step::Route { out, .. } = step { out.width / 2 } else { 0 }).max().unwrap_or(0)
+    }
+
+    /// The most rows in a call, so that the experts that they need of a layer always fit in the slots together.
+    pub fn most_rows(&self) -> usize {
+        let is_tight =
+            |&slots: &usize| self.expert_groups.iter().flatten().any(|id| self.weights[id.0].experts > slots);
+        self.expert_slots.filter(is_tight).map_or(usize::MAX, |slots| slots / self.experts_per_row())
     }
 }

@@ -1,7 +1,7 @@
 //! NEON with the dot product extension.
 #![allow(unsafe_code)]
 
-use std::arch::{aarch64::int32x4_t, asm, is_aarch64_feature_detected};
+use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
 use rten_simd::isa::ArmNeonIsa;
 
@@ -62,5 +62,11 @@ impl Simd for Neon {
         }
         // SAFETY: the token proves the extension.
         unsafe { sdot(sums, weights, activations) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], indices: Words<Self>) -> Words<Self> {
+        // SAFETY: the token proves NEON, and the load reads exactly the table.
+        unsafe { vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(indices))) }
     }
 }

@@ -41,6 +41,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane the four products of its weight bytes and its signed activation bytes.
     fn dot(self, sums: Words<Self>, weights: Words<Self>, activations: Words<Self>) -> Words<Self>;
 
+    /// Replaces each byte of `indices`, all below 16, by that entry of `table`.
+    fn look_up(self, table: [u8; 16], indices: Words<Self>) -> Words<Self>;
+
     /// A lane for `dot` to start from, given the starting sums for bytes 0 and 1 and for bytes 2 and 3.
     #[inline(always)]
     fn start(first: i32, second: i32) -> i32 {
@@ -91,5 +94,11 @@ impl Simd for Portable {
             }
         }
         self.isa().i32().load(&sums)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], indices: Words<Self>) -> Words<Self> {
+        let entries = |word: i32| i32::from_le_bytes(word.to_le_bytes().map(|index| table[usize::from(index & 15)]));
+        self.isa().i32().load(&indices.to_array().map(entries))
     }
 }

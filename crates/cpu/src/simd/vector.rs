@@ -4,7 +4,7 @@ use std::ops;
 
 use rten_simd::{
     Isa, Simd as _,
-    ops::{BitOps, FloatOps, IntOps, NumOps, ToFloat},
+    ops::{BitOps, Extend, FloatOps, IntOps, NumOps, ToFloat},
 };
 
 use super::{Simd, Words};
@@ -52,6 +52,14 @@ impl<S: Simd> Floats<S> {
     #[inline(always)]
     pub fn from_integers(simd: S, integers: Words<S>) -> Self {
         Self(simd, simd.isa().i32().to_float(integers))
+    }
+
+    /// Both vectors of f16 values in the first vector of `words`.
+    #[inline(always)]
+    pub fn load_halves(simd: S, words: &[i32]) -> [Self; 2] {
+        let isa = simd.isa();
+        let halves = isa.i32().load(words).reinterpret_cast();
+        [Self(simd, isa.f16().extend_low(halves)), Self(simd, isa.f16().extend_high(halves))]
     }
 
     /// Overwrites the first vector of `values`.

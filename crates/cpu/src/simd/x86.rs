@@ -64,6 +64,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: [u8; 16], indices: Words<Self>) -> Words<Self> {
+        // SAFETY: the token proves AVX2.
+        unsafe { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), indices.0) }.into()
+    }
+
+    #[inline(always)]
     fn start(first: i32, second: i32) -> i32 {
         first & 0xffff | second << 16
     }
@@ -119,5 +125,11 @@ impl Simd for Avx512 {
     fn dot(self, sums: Words<Self>, weights: Words<Self>, activations: Words<Self>) -> Words<Self> {
         // SAFETY: the token proves VNNI.
         unsafe { _mm512_dpbusd_epi32(sums.0, weights.0, activations.0) }.into()
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], indices: Words<Self>) -> Words<Self> {
+        // SAFETY: the token proves AVX-512 BW.
+        unsafe { _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices.0) }.into()
     }
 }
