@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::Path};
 
 use antiphon_graph::{Activation, Heads};
-use antiphon_weights::{Checkpoint, read_json};
+use antiphon_weights::{Checkpoint, Metadata, read_json};
 use serde::Deserialize;
 
 use crate::{Error, Recognizer, moonshine, whisper};
@@ -20,20 +20,51 @@ pub enum Family {
     Moonshine,
     /// Whisper, in any size.
     Whisper,
+    /// Llama 2 and 3, and the many models of their shape.
+    Llama,
+    /// Qwen3 without experts.
+    Qwen3,
+    /// Qwen3.5 without experts.
+    Qwen35,
+    /// Qwen3.5 with experts.
+    Qwen35Moe,
 }
 
 impl Family {
-    /// The family of the model in `folder`.
-    pub fn of(folder: &Path) -> Result<Self, Error> {
+    const ALL: [Self; 6] = [Self::Moonshine, Self::Whisper, Self::Llama, Self::Qwen3, Self::Qwen35, Self::Qwen35Moe];
+    /// The families that GGUF files can hold, with their names there.
+    const IN_GGUF: [(Self, &str); 4] =
+        [(Self::Llama, "llama"), (Self::Qwen3, "qwen3"), (Self::Qwen35, "qwen35"), (Self::Qwen35Moe, "qwen35moe")];
+
+    /// The family of the model in a folder or GGUF file.
+    pub fn of(path: &Path) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Config {
             model_type: String,
         }
-        match read_json::<Config>(&folder.join(CONFIG_FILE))?.model_type.as_str() {
-            "moonshine" => Ok(Self::Moonshine),
-            "whisper" => Ok(Self::Whisper),
-            other => Err(unsupported(folder, format!("model type {other:?} is neither whisper nor moonshine"))),
+        if path.is_file()
+            && let Some(metadata) = Checkpoint::open(path)?.metadata()
+        {
+            return Ok(Self::of_gguf(path, metadata)?.0);
         }
+        let found = read_json::<Config>(&path.join(CONFIG_FILE))?.model_type;
+        // A language model that is saved without its vision tower has this suffix.
+        let name = found.strip_suffix("_text").unwrap_or(&found);
+        Self::ALL.into_iter().find(|family| family.name() == name).ok_or_else(|| {
+            unsupported(path, format!("model type {found:?} is not one of {}", Self::ALL.map(Self::name).join(", ")))
+        })
+    }
+
+    /// The family of a GGUF file, and its name there.
+    pub(crate) fn of_gguf(path: &Path, metadata: &Metadata) -> Result<(Self, &'static str), Error> {
+        let found = metadata.string("general.architecture").unwrap_or_default();
+        let refusal = |cause| Error::Unsupported { path: path.into(), cause };
+        if let Some(kind) = metadata.string("general.type").filter(|&kind| kind != "model") {
+            return Err(refusal(format!("it is of the type {kind:?}, not a model")));
+        }
+        Self::IN_GGUF.into_iter().find(|&(_, name)| name == found).ok_or_else(|| {
+            refusal(format!("architecture {found:?} is not one of {}", Self::IN_GGUF.map(|(_, name)| name).join(", ")))
+        })
     }
 
     /// Its `model_type`.
@@ -41,7 +72,21 @@ impl Family {
         match self {
             Self::Moonshine => "moonshine",
             Self::Whisper => "whisper",
+            Self::Llama => "llama",
+            Self::Qwen3 => "qwen3",
+            Self::Qwen35 => "qwen3_5",
+            Self::Qwen35Moe => "qwen3_5_moe",
         }
+    }
+
+    /// Whether its models are [`LanguageModel`](crate::LanguageModel)s. The others are [`Recognizer`]s.
+    pub fn is_language_model(self) -> bool {
+        !matches!(self, Self::Moonshine | Self::Whisper)
+    }
+
+    /// Whether it is Qwen3.5, with or without experts.
+    pub fn is_qwen35(self) -> bool {
+        matches!(self, Self::Qwen35 | Self::Qwen35Moe)
     }
 
     /// Whether it needs [`GENERATION_FILE`].
@@ -54,7 +99,14 @@ impl Family {
         match self {
             Self::Moonshine => moonshine::describe(folder, checkpoint),
             Self::Whisper => whisper::describe(folder, checkpoint),
+            _ => Err(self.wrong_job(folder)),
         }
+    }
+
+    /// The error for using the model at `path` for the job that it does not do.
+    pub fn wrong_job(self, path: &Path) -> Error {
+        let (does, cannot) = if self.is_language_model() { ("chats", "transcribe") } else { ("transcribes", "chat") };
+        Error::Unsupported { path: path.into(), cause: format!("a {} model {does}; it cannot {cannot}", self.name()) }
     }
 }
 

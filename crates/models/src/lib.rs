@@ -3,16 +3,17 @@
 
 mod blocks;
 mod config;
+mod language;
 mod moonshine;
 mod recognizer;
-mod vocabulary;
+mod settings;
 mod whisper;
 
 use std::path::PathBuf;
 
 pub use config::{CONFIG_FILE, Family, GENERATION_FILE};
+pub use language::{ADAPTER_FILES, LanguageModel, LanguagePrograms};
 pub use recognizer::{Alignment, Extractor, FrontEnd, Programs, Prompts, Recognizer};
-pub use vocabulary::{VOCABULARY_FILES, Vocabulary};
 
 /// Why a model could not be described.
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::{
     Alignment, CONFIG_FILE, Error, FrontEnd, Programs, Recognizer,
-    blocks::{Attention, Cross, mlp},
+    blocks::{Attention, Cross, bias_if, mlp},
     config::{ActivationName, Count, Size, heads, unsupported},
 };
 
@@ -67,9 +67,9 @@ impl Config {
             return Err(unsupported(folder, "only unscaled rotary positions within each head are supported".into()));
         }
         let rope = Rope::new(Pairing::Adjacent, dims, nested.rope_theta.or(self.rope_theta).unwrap_or(10_000.0));
-        let bias = if self.attention_bias { Bias::Yes } else { Bias::No };
+        let bias = bias_if(self.attention_bias);
         let spec = AttentionSpec { rope: Some(rope), ..AttentionSpec::new(heads) };
-        Ok(Attention { spec, biases: [bias, bias, bias, Bias::No], output: "o_proj" })
+        Ok(Attention::new(spec, [bias, bias, bias, Bias::No], "o_proj"))
     }
 }
 

@@ -77,7 +77,7 @@ impl Generation {
 
 fn attention(folder: &Path, config: &Config, count: Count) -> Result<Attention, Error> {
     let spec = AttentionSpec::new(heads(folder, config.d_model, count, None)?);
-    Ok(Attention { spec, biases: [Bias::Yes, Bias::No, Bias::Yes, Bias::Yes], output: "out_proj" })
+    Ok(Attention::new(spec, [Bias::Yes, Bias::No, Bias::Yes, Bias::Yes], "out_proj"))
 }
 
 fn norm<'b>(module: Module<'b>, x: Value<'b>) -> Value<'b> {

@@ -180,7 +180,7 @@ fn impossible_configs_are_refused_with_their_cause() {
     let (folder, config) =
         (tempfile::tempdir().unwrap(), fs::read_to_string(data().join("moonshine/config.json")).unwrap());
     for (from, to, cause) in [
-        ("\"moonshine\"", "\"llama\"", "\"llama\" is neither"),
+        ("\"moonshine\"", "\"bert\"", "\"bert\" is not one of"),
         ("\"hidden_size\": 40", "\"hidden_size\": 0", "nonzero"),
         ("\"hidden_size\": 40", "\"hidden_size\": 41", "do not divide"),
         ("\"hidden_size\": 40,", "", "missing field `hidden_size`"),

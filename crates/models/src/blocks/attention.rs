@@ -1,6 +1,9 @@
 //! Multi-head attention with its four projections.
 
-use antiphon_graph::{AttentionSpec, Bias, CacheId, CacheKind, Keys, Module, Reach, Value};
+use antiphon_graph::{AttentionSpec, Bias, CacheId, CacheKind, Keys, Matrix, Module, Reach, Value};
+use antiphon_weights::Tensor;
+
+use super::RmsNorm;
 
 /// What differs between families.
 pub struct Attention {
@@ -9,6 +12,10 @@ pub struct Attention {
     pub biases: [Bias; 4],
     /// The name of the output projection.
     pub output: &'static str,
+    /// Applied to each head of queries and keys in [causal](Self::causal) attention.
+    pub head_norm: Option<RmsNorm>,
+    /// Whether, in causal attention, each head's queries are followed by a gate on its result.
+    pub gated: bool,
 }
 
 /// The parts of one cross-attention that other programs need.
@@ -29,6 +36,24 @@ impl<'b> Cross<'b> {
 }
 
 impl Attention {
+    pub fn new(spec: AttentionSpec, biases: [Bias; 4], output: &'static str) -> Self {
+        Self { spec, biases, output, head_norm: None, gated: false }
+    }
+
+    /// The queries (`part` 0) or gates (1) of a gated attention.
+    fn query_or_gate<'b>(&self, module: &Module<'b>, x: Value<'b>, part: usize) -> Value<'b> {
+        let (module, heads, dim) = (module.at("q_proj"), self.spec.heads.query, self.spec.heads.dim);
+        let (both, start) =
+            (Matrix::new(module.tensor("weight", &[2 * heads * dim, x.width()])), move |head| (2 * head + part) * dim);
+        let bias = (self.biases[0] == Bias::Yes).then(|| {
+            let both = module.tensor("bias", &[2 * heads * dim]);
+            Tensor::from_rows(both.clone().name(), &[heads * dim], move |_, out| {
+                out.chunks_mut(dim).enumerate().for_each(|(head, out)| both.read(start(head), out));
+            })
+        });
+        module.product(x, Matrix::join((0..heads).map(|head| both.slice(start(head)..start(head) + dim))), bias)
+    }
+
     fn query<'b>(&self, module: &Module<'b>, x: Value<'b>) -> Value<'b> {
         module.at("q_proj").linear(x, self.spec.heads.query * self.spec.heads.dim, self.biases[0])
     }
@@ -50,10 +75,19 @@ impl Attention {
 
     /// Each row attends to itself and to the earlier rows of its stream.
     pub fn causal<'b>(&self, module: &Module<'b>, x: Value<'b>) -> Value<'b> {
-        let (query, (keys, values)) = (self.query(module, x), self.keys_and_values(module, x));
+        let query = if self.gated { self.query_or_gate(module, x, 0) } else { self.query(module, x) };
+        let gate = self.gated.then(|| self.query_or_gate(module, x, 1));
+        let (keys, values) = self.keys_and_values(module, x);
+        let norms = self
+            .head_norm
+            .map(|norm| ["q_norm", "k_norm"].map(|name| norm.affine(&module.at(name), self.spec.heads.dim)));
         let cache = module.builder().cache(CacheKind::Growing, self.spec.heads);
         let spec = AttentionSpec { reach: Reach::CAUSAL, ..self.spec.clone() };
-        self.project(module, module.attend(query, Keys::Appended(keys, values, cache), &spec), x.width())
+        self.project(
+            module,
+            module.attend_with(query, Keys::Appended(keys, values, cache), &spec, norms, gate),
+            x.width(),
+        )
     }
 
     /// Each row attends to all of `memory`, without positions.
