@@ -137,13 +137,18 @@ impl DeviceInfo {
         }
     }
 
-    pub(crate) fn load(&self, plan: &Plan, precision: Precision, threads: usize) -> Result<Box<dyn Backend>, Error> {
-        let format = match self.resolve(precision) {
+    /// The same, as backends name it.
+    pub(crate) fn weight_format(&self, precision: Precision) -> antiphon_graph::Precision {
+        match self.resolve(precision) {
             Precision::Auto | Precision::F32 => antiphon_graph::Precision::F32,
             Precision::Bf16 => antiphon_graph::Precision::Bf16,
             Precision::Int8 => antiphon_graph::Precision::Int8,
             Precision::Int4 => antiphon_graph::Precision::Int4,
-        };
+        }
+    }
+
+    pub(crate) fn load(&self, plan: &Plan, precision: Precision, threads: usize) -> Result<Box<dyn Backend>, Error> {
+        let format = self.weight_format(precision);
         #[cfg(feature = "gpu")]
         if let Some(gpu) = &self.gpu {
             return Ok(gpu.load(plan, format)?);

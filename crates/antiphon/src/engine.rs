@@ -3,11 +3,12 @@
 use std::{num::NonZero, path::PathBuf, sync::Arc};
 
 use antiphon_hub::Hub;
-use antiphon_models::{Family, Vocabulary};
+use antiphon_models::Family;
+use antiphon_text::Vocabulary;
 use antiphon_weights::Checkpoint;
 
 use crate::{
-    Device, Download, Error, ModelInfo, Precision, Transcriber,
+    ChatModel, Device, DeviceInfo, Download, Error, Job, ModelInfo, Precision, Transcriber,
     catalog::{self, Need},
 };
 
@@ -18,13 +19,16 @@ const DEFAULT_THREADS: usize = 16;
 
 /// Where and how models run. The default chooses everything itself.
 ///
-/// A model is named by an [alias](crate::KNOWN_MODELS), a Hub id (`owner/name` or `owner/name@revision`) or a
-/// folder. Downloads go to the standard Hugging Face cache and follow its environment variables.
+/// A model is named by an [alias](crate::KNOWN_MODELS), a Hub id (`owner/name` or `owner/name@revision`, with `:Q4_K_M`
+/// or the like for a GGUF file), a folder or a GGUF file. Downloads go to the standard Hugging Face cache and follow
+/// its environment variables.
 #[derive(Clone)]
 pub struct Engine {
     device: Device,
-    precision: Precision,
-    threads: usize,
+    pub(crate) precision: Precision,
+    pub(crate) threads: usize,
+    pub(crate) memory_budget: Option<u64>,
+    pub(crate) context: Option<usize>,
     random_weights: bool,
     hub: Hub,
     on_download: Arc<dyn Fn(Download) + Send + Sync>,
@@ -36,6 +40,8 @@ impl Default for Engine {
             device: Device::Auto,
             precision: Precision::Auto,
             threads: std::thread::available_parallelism().map_or(1, NonZero::get).min(DEFAULT_THREADS),
+            memory_budget: None,
+            context: None,
             random_weights: false,
             hub: Hub::from_env(),
             on_download: Arc::new(|_| {}),
@@ -59,7 +65,20 @@ impl Engine {
         Self { threads, ..self }
     }
 
-    /// For benchmarks: makes up the weights, so that a model needs only its configs. Its output means nothing.
+    /// Keeps a language model within this much memory: the process's on a CPU, and the device's on a GPU. Experts that
+    /// do not fit are read from the file as they are needed. The default is the memory that is free.
+    pub fn memory_budget(self, bytes: u64) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// Limits a language model's prompt and reply to this many tokens. The default is the model's own limit, or as
+    /// many as fit in memory. Memory is taken only as the context fills.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// For benchmarks: makes up the weights, so that a model needs only its configs. Its output means nothing. A
+    /// GGUF file keeps its own.
     pub fn random_weights(self, random_weights: bool) -> Self {
         Self { random_weights, ..self }
     }
@@ -71,11 +90,7 @@ impl Engine {
 
     /// Loads a speech-to-text model, downloading it first if need be.
     pub fn transcriber(&self, model: &str) -> Result<Transcriber, Error> {
-        if !(1..=MAX_THREADS).contains(&self.threads) {
-            return Err(Error::Options(format!("threads must be from 1 to {MAX_THREADS}, not {}", self.threads)));
-        }
-        let device = self.device.find()?;
-        let folder = self.locate(model, if self.random_weights { Need::Configs } else { Need::Everything })?;
+        let (device, folder) = self.prepare(model, Job::Transcribe)?;
         let family = Family::of(&folder)?;
         let checkpoint = if self.random_weights { Checkpoint::random(0) } else { Checkpoint::open(&folder)? };
         let recognizer = family.recognizer(&folder, &checkpoint)?;
@@ -83,7 +98,15 @@ impl Engine {
         Transcriber::new(recognizer, vocabulary, device, self.precision, self.threads)
     }
 
-    /// Downloads the newest revision of a model, and returns its folder.
+    /// Loads a language model, downloading it first if need be.
+    pub fn chat_model(&self, model: &str) -> Result<ChatModel, Error> {
+        let (device, path) = self.prepare(model, Job::Chat)?;
+        let checkpoint =
+            if self.random_weights && path.is_dir() { Checkpoint::random(0) } else { Checkpoint::open(&path)? };
+        ChatModel::load(self, &path, &checkpoint, device)
+    }
+
+    /// Downloads the newest revision of a model, and returns its folder or GGUF file.
     pub fn pull(&self, model: &str) -> Result<PathBuf, Error> {
         self.locate(model, Need::Newest)
     }
@@ -96,6 +119,23 @@ impl Engine {
     /// Describes a model and checks its tensors against its config, downloading it first if need be.
     pub fn inspect(&self, model: &str) -> Result<ModelInfo, Error> {
         ModelInfo::read(self.locate(model, Need::Everything)?)
+    }
+
+    /// The device and the model's files. What can be checked is checked first, so that a mistake costs no large download.
+    fn prepare(&self, model: &str, job: Job) -> Result<(DeviceInfo, PathBuf), Error> {
+        if !(1..=MAX_THREADS).contains(&self.threads) {
+            return Err(Error::Options(format!("threads must be from 1 to {MAX_THREADS}, not {}", self.threads)));
+        }
+        let (device, path) = (self.device.find()?, self.locate(model, Need::Configs)?);
+        let family = Family::of(&path)?;
+        if family.is_language_model() != (job == Job::Chat) {
+            return Err(family.wrong_job(&path).into());
+        }
+        Ok((device, if self.random_weights { path } else { self.locate(model, Need::Everything)? }))
+    }
+
+    pub(crate) fn locate_adapter(&self, adapter: &str) -> Result<PathBuf, Error> {
+        catalog::locate_adapter(&self.hub, adapter, &*self.on_download)
     }
 
     fn locate(&self, model: &str, need: Need) -> Result<PathBuf, Error> {

@@ -19,6 +19,9 @@ pub enum Error {
     /// A setting is out of range, or asks for something that the model cannot do.
     #[error("{0}")]
     Options(String),
+    /// A prompt leaves no room for a reply in the model's context.
+    #[error("{0}")]
+    Context(String),
 }
 
 impl From<antiphon_audio::Error> for Error {
@@ -42,6 +45,16 @@ impl From<antiphon_weights::Error> for Error {
 impl From<antiphon_models::Error> for Error {
     fn from(error: antiphon_models::Error) -> Self {
         Self::Model(error.to_string())
+    }
+}
+
+impl From<antiphon_text::Error> for Error {
+    fn from(error: antiphon_text::Error) -> Self {
+        match error {
+            antiphon_text::Error::Request(cause) => Self::Options(cause),
+            error @ antiphon_text::Error::TooLong { .. } => Self::Context(error.to_string()),
+            error => Self::Model(error.to_string()),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
-//! Fast local voice AI. This release turns speech into text with Whisper and Moonshine, on CPUs and GPUs.
+//! Fast local voice AI. This release turns speech into text and runs language models, on CPUs and GPUs.
 //!
 //! ```no_run
-//! use antiphon::{Audio, Engine, TranscribeOptions};
+//! use antiphon::{Audio, ChatOptions, DEFAULT_CHAT_MODEL, Engine, Message, TranscribeOptions};
 //!
 //! // The model is downloaded on first use.
 //! let mut transcriber = Engine::default().transcriber("whisper-base")?;
@@ -9,14 +9,20 @@
 //! for segment in &transcript.segments {
 //!     println!("{:7.2}  {}", segment.start, segment.text);
 //! }
+//!
+//! let mut model = Engine::default().chat_model(DEFAULT_CHAT_MODEL)?;
+//! let messages = [Message::system("Summarise the talk."), Message::user(transcript.text)];
+//! println!("{}", model.chat(&messages, &ChatOptions::default())?.message.text);
 //! # Ok::<(), antiphon::Error>(())
 //! ```
 //!
-//! An [`Engine`] says where and how models run. A [`Transcriber`] is one loaded model: keep it and reuse it. Every
-//! call blocks, and no async runtime is involved.
+//! An [`Engine`] says where and how models run. A [`Transcriber`] or [`ChatModel`] is one loaded model: keep it and
+//! reuse it. Every call blocks, and no async runtime is involved.
 
 mod audio;
+mod budget;
 mod catalog;
+mod chat;
 mod device;
 mod engine;
 mod error;
@@ -24,8 +30,11 @@ mod inspect;
 mod transcribe;
 
 pub use antiphon_audio::SPEECH_RATE;
+pub use antiphon_graph::ExpertCounts;
+pub use antiphon_text::{Message, Role, Tool, ToolCall};
 pub use audio::Audio;
-pub use catalog::{DEFAULT_TRANSCRIPTION_MODEL, Download, KNOWN_MODELS, KnownModel};
+pub use catalog::{DEFAULT_CHAT_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Download, Job, KNOWN_MODELS, KnownModel};
+pub use chat::{Adapter, ChatEvent, ChatModel, ChatOptions, Finish, MAX_PROMPTS, Reply, Route, SamplingOptions};
 pub use device::{Device, DeviceInfo, Precision};
 pub use engine::{Engine, MAX_THREADS};
 pub use error::Error;

@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use antiphon::{DEFAULT_TRANSCRIPTION_MODEL, Device, KNOWN_MODELS};
+use antiphon::{DEFAULT_CHAT_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Device, KNOWN_MODELS};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 
@@ -29,10 +29,12 @@ pub fn pull(model: &str) -> Result<ExitCode> {
 
 pub fn models() -> Result<ExitCode> {
     let (engine, mut rows) =
-        (engine(), vec![["MODEL", "HUB ID", "LANGUAGES", "SIZE", "LICENCE", "ON DISK"].map(String::from)]);
+        (engine(), vec![["MODEL", "JOB", "HUB ID", "LANGUAGES", "SIZE", "LICENCE", "ON DISK"].map(String::from)]);
     for model in KNOWN_MODELS {
+        let is_default = [DEFAULT_TRANSCRIPTION_MODEL, DEFAULT_CHAT_MODEL].contains(&model.alias);
         rows.push([
-            format!("{}{}", model.alias, if model.alias == DEFAULT_TRANSCRIPTION_MODEL { " (default)" } else { "" }),
+            format!("{}{}", model.alias, if is_default { " (default)" } else { "" }),
+            model.job.to_string(),
             model.hub_id.into(),
             model.languages.into(),
             format!("{} MB", model.megabytes),
@@ -62,10 +64,13 @@ pub fn inspect(model: &str, list_tensors: bool) -> Result<ExitCode> {
     let used = || info.tensors.iter().filter(|tensor| tensor.used);
     let types: BTreeSet<_> = used().map(|tensor| tensor.dtype.as_str()).collect();
     let rows = [
-        ("folder", info.folder.display().to_string()),
+        (if info.path.is_dir() { "folder" } else { "file" }, info.path.display().to_string()),
         ("family", info.family.into()),
-        ("jobs", if info.translates { "transcribe, translate" } else { "transcribe" }.into()),
-        ("languages", info.languages.join(" ")),
+        ("jobs", format!("{}{}", info.job, if info.translates { ", translate" } else { "" })),
+        match info.context {
+            Some(tokens) => ("context", format!("{} tokens", HumanCount(tokens as u64))),
+            None => ("languages", info.languages.join(" ")),
+        },
         (
             "parameters",
             HumanCount(used().map(|tensor| tensor.shape.iter().product::<usize>() as u64).sum()).to_string(),

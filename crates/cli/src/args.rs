@@ -7,12 +7,12 @@ use clap::{
     Args, Parser, Subcommand,
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::{format::Format, log, progress};
+use crate::{chat, format::Format, log, progress};
 
-/// Fast local speech to text, on CPUs and GPUs.
+/// Fast local speech to text and language models, on CPUs and GPUs.
 #[derive(Parser)]
 #[command(name = "antiphon", version)]
 pub struct Cli {
@@ -29,10 +29,17 @@ pub enum Command {
   antiphon transcribe interviews/ -m moonshine-tiny --format jsonl
   cat call.ogg | antiphon transcribe - --language de --translate")]
     Transcribe(TranscribeArgs),
+    /// Talk to a language model
+    #[command(after_help = "Examples:
+  antiphon chat
+  antiphon chat \"Why is the sky blue?\" --think
+  git diff | antiphon chat \"Write a commit message for this.\"
+  antiphon chat -m model.gguf --json-schema city.json \"Describe Oslo in JSON.\"")]
+    Chat(Box<chat::args::ChatArgs>),
     /// Time a job, warm, and print one line of JSON
     #[command(subcommand)]
     Bench(Bench),
-    /// Download a model, or update it, and print its folder
+    /// Download a model, or update it, and print its path
     Pull {
         /// An alias or a Hub id
         model: String,
@@ -43,7 +50,7 @@ pub enum Command {
     Devices,
     /// Describe a model, and check its tensors against its config
     Inspect {
-        /// An alias, a Hub id or a folder
+        /// An alias, a Hub id, a folder or a GGUF file
         model: String,
         /// List every tensor
         #[arg(long)]
@@ -55,6 +62,8 @@ pub enum Command {
 pub enum Bench {
     /// Time speech to text, from decoded samples to text
     Transcribe(BenchArgs),
+    /// Time a language model on a long prompt, and on steps of one token
+    Chat(chat::args::BenchArgs),
 }
 
 #[derive(Args)]
@@ -128,7 +137,7 @@ impl Task {
 #[derive(Args)]
 #[command(next_help_heading = "Model and device")]
 pub struct Job {
-    /// An alias (see `antiphon models`), a Hub id or a folder
+    /// An alias (see `antiphon models`), a Hub id, a folder or a GGUF file
     #[arg(short, long, default_value = DEFAULT_TRANSCRIPTION_MODEL)]
     pub model: String,
     /// Where to run it
@@ -146,30 +155,33 @@ pub struct Job {
 }
 
 impl Job {
-    /// The model, and how long it took to load.
-    pub fn load(&self, random_weights: bool) -> Result<(Transcriber, Duration), antiphon::Error> {
-        let start = Instant::now();
-        let mut engine = engine().device(self.device).precision(self.precision).random_weights(random_weights);
-        if let Some(threads) = self.threads {
-            engine = engine.threads(threads);
-        }
-        Ok((engine.transcriber(&self.model)?, start.elapsed()))
+    pub fn engine(&self, random_weights: bool) -> Engine {
+        let engine = engine().device(self.device).precision(self.precision).random_weights(random_weights);
+        self.threads.into_iter().fold(engine, Engine::threads)
     }
 
-    pub fn report_timings(&self, transcriber: &Transcriber, load: Duration, run: Duration, audio_s: f64) {
+    /// The speech-to-text model, and how long it took to load.
+    pub fn load(&self, random_weights: bool) -> Result<(Transcriber, Duration), antiphon::Error> {
+        let start = Instant::now();
+        Ok((self.engine(random_weights).transcriber(&self.model)?, start.elapsed()))
+    }
+
+    /// `objects` hold the job's own fields.
+    pub fn report_timings(&self, load: Duration, run: Duration, objects: impl IntoIterator<Item = Value>) {
         if self.timings {
-            let stages = transcriber.stages().map(|(name, time)| (format!("{name}_s"), json!(seconds(time))));
-            log(json!({
-                "load_s": seconds(load),
-                "run_s": seconds(run),
-                "audio_s": seconds(Duration::from_secs_f64(audio_s)),
-                "stages": stages.collect::<serde_json::Map<_, _>>(),
-                "device": transcriber.device().device.to_string(),
-                "precision": transcriber.precision().to_string(),
-                "threads": transcriber.threads(),
-            }));
+            log(join([json!({"load_s": seconds(load), "run_s": seconds(run)})].into_iter().chain(objects)));
         }
     }
+}
+
+/// One JSON object with the fields of all of these.
+pub fn join(objects: impl IntoIterator<Item = Value>) -> Value {
+    objects.into_iter().filter_map(|object| object.as_object().cloned()).flatten().collect()
+}
+
+/// Per second, to a tenth.
+pub fn rate(count: usize, time: Duration) -> Option<f64> {
+    (!time.is_zero()).then(|| (count as f64 / time.as_secs_f64() * 10.0).round() / 10.0)
 }
 
 /// To the microsecond.
@@ -182,7 +194,7 @@ pub fn engine() -> Engine {
     Engine::default().on_download(progress::downloads())
 }
 
-fn count(most: usize) -> RangedU64ValueParser<usize> {
+pub fn count(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
 }
 

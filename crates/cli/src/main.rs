@@ -3,17 +3,15 @@
 mod about;
 mod args;
 mod bench;
+mod chat;
 mod format;
 mod inputs;
 mod output;
 mod progress;
+mod terminal;
 mod transcribe;
 
-use std::{
-    fmt::Display,
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{fmt::Display, io, process::ExitCode};
 
 use args::{Bench, Cli, Command};
 use clap::Parser;
@@ -32,7 +30,7 @@ impl std::error::Error for Usage {}
 
 /// Writes a line to standard error. Unlike `eprintln!`, it carries on if that is closed.
 fn log(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = terminal::write(io::stderr(), &format!("{line}\n"));
 }
 
 /// Mesa's device-selection layer looks for a display, and prints errors where there is no desktop session.
@@ -48,7 +46,9 @@ fn main() -> ExitCode {
     quieten_mesa();
     let result = match Cli::parse().command {
         Command::Transcribe(args) => transcribe::run(args),
-        Command::Bench(Bench::Transcribe(args)) => bench::run(args),
+        Command::Chat(args) => chat::run(*args),
+        Command::Bench(Bench::Transcribe(args)) => bench::transcribe::run(args),
+        Command::Bench(Bench::Chat(args)) => bench::chat::run(args),
         Command::Pull { model } => about::pull(&model),
         Command::Models => about::models(),
         Command::Devices => about::devices(),

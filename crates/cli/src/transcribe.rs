@@ -1,13 +1,18 @@
 //! `antiphon transcribe`.
 
-use std::{ops::ControlFlow, process::ExitCode, time::Instant};
+use std::{
+    ops::ControlFlow,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
-use antiphon::{Event, Timestamps};
+use antiphon::{Event, Timestamps, Transcriber};
 use anyhow::{Result, bail};
+use serde_json::json;
 
 use crate::{
     Usage,
-    args::TranscribeArgs,
+    args::{Job, TranscribeArgs, seconds},
     format::Format,
     inputs::{self, Input},
     log,
@@ -69,6 +74,18 @@ pub fn run(args: TranscribeArgs) -> Result<ExitCode> {
     written?;
     ran?;
     output.finish()?;
-    args.job.report_timings(&transcriber, load, start.elapsed(), audio_s);
+    report_timings(&args.job, &transcriber, load, start.elapsed(), audio_s);
     Ok(status)
+}
+
+pub fn report_timings(job: &Job, transcriber: &Transcriber, load: Duration, run: Duration, audio_s: f64) {
+    let stages = transcriber.stages().map(|(name, time)| (format!("{name}_s"), json!(seconds(time))));
+    let fields = json!({
+        "audio_s": seconds(Duration::from_secs_f64(audio_s)),
+        "stages": stages.collect::<serde_json::Map<_, _>>(),
+        "device": transcriber.device().device.to_string(),
+        "precision": transcriber.precision().to_string(),
+        "threads": transcriber.threads(),
+    });
+    job.report_timings(load, run, [fields]);
 }

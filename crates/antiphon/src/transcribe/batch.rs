@@ -66,7 +66,7 @@ pub struct Batch {
     // The arguments of a call, kept so that a step allocates nothing.
     segments: Vec<Segment>,
     tokens: Vec<u32>,
-    sampling: Vec<Sampling>,
+    sampling: Vec<Sampling<'static>>,
     features: Vec<f32>,
 }
 
@@ -159,8 +159,8 @@ impl Batch {
             self.segments.push(Segment { slot: stream.slot, position: stream.position, len: unread.len() });
             self.tokens.extend_from_slice(unread);
             self.sampling.push(match (options.exact_tokens, stream.text()) {
-                (Some(_), _) => Sampling { banned: [Some(model.end), None] },
-                (None, []) => Sampling { banned: model.banned_first },
+                (Some(_), _) => Sampling { banned: [Some(model.end), None], ..Sampling::default() },
+                (None, []) => Sampling { banned: model.banned_first, ..Sampling::default() },
                 (None, _) => Sampling::default(),
             });
         }

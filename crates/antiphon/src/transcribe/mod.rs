@@ -15,7 +15,8 @@ mod words;
 use std::{ops::ControlFlow, time::Duration};
 
 use antiphon_graph::{Plan, Session};
-use antiphon_models::{Recognizer, Vocabulary};
+use antiphon_models::Recognizer;
+use antiphon_text::Vocabulary;
 pub(crate) use language::language_codes;
 pub use transcript::{Segment, Transcript, Word};
 

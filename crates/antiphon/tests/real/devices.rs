@@ -25,7 +25,7 @@ fn backends(plan: &Plan) -> impl Iterator<Item = (String, Box<dyn Backend>)> {
 fn encoder_agrees_with_the_interpreter() {
     let _turn = turn();
     for model in models() {
-        let folder = Engine::default().inspect(&model.location).unwrap().folder;
+        let folder = Engine::default().inspect(&model.location).unwrap().path;
         let recognizer = Family::of(&folder).unwrap().recognizer(&folder, &Checkpoint::open(&folder).unwrap()).unwrap();
         let (graph, width) = (&recognizer.graph, recognizer.front_end.width());
         // Whisper's encoder takes any number of frames up to its 30 s, and the interpreter is slow.

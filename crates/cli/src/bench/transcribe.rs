@@ -11,15 +11,16 @@ use antiphon::{Audio, Event, SPEECH_RATE, Timestamps, Transcript};
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use super::Times;
 use crate::{
     args::{BenchArgs, seconds},
     inputs,
+    transcribe::report_timings,
 };
 
 const NOISE_SECONDS: usize = 10;
 /// About what is said in that time.
 const NOISE_TOKENS: usize = 32;
-const MEASURING_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(args: BenchArgs) -> Result<ExitCode> {
     let mut options = args.task.options(Timestamps::Pieces);
@@ -47,14 +48,11 @@ pub fn run(args: BenchArgs) -> Result<ExitCode> {
         })?;
         Ok((start.elapsed(), results.into_iter().collect::<Result<_, _>>()?))
     };
-    let ((first, transcripts), mut times) = (pass()?, Vec::new());
+    let (first, transcripts) = pass()?;
     let start = Instant::now();
-    while args.runs.map_or(start.elapsed() < MEASURING_TIME, |runs| times.len() < runs) {
-        times.push(pass()?.0);
-    }
-    times.sort();
+    let times = Times::measure(args.runs, || Ok(pass()?.0))?;
 
-    let median = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2;
+    let median = times.median();
     let audio_s: f64 = transcripts.iter().map(|transcript| transcript.duration).sum();
     let line = json!({
         "job": "transcribe",
@@ -68,14 +66,14 @@ pub fn run(args: BenchArgs) -> Result<ExitCode> {
         "load_s": seconds(load),
         "first_s": seconds(first),
         "median_s": seconds(median),
-        "min_s": seconds(times[0]),
-        "runs": times.len(),
+        "min_s": seconds(times.min()),
+        "runs": times.runs(),
         "audio_s": seconds(Duration::from_secs_f64(audio_s)),
         "times_realtime": (audio_s / median.as_secs_f64() * 10.0).round() / 10.0,
         "tokens": transcripts.iter().map(|transcript| transcript.tokens).sum::<usize>(),
         "texts": transcripts.iter().take(clips.len()).map(|transcript| &transcript.text).collect::<Vec<_>>(),
     });
     writeln!(io::stdout(), "{line}")?;
-    args.job.report_timings(&transcriber, load, first + start.elapsed(), audio_s * (times.len() + 1) as f64);
+    report_timings(&args.job, &transcriber, load, first + start.elapsed(), audio_s * (times.runs() + 1) as f64);
     Ok(ExitCode::SUCCESS)
 }
