@@ -8,8 +8,7 @@
 //! o(t) = g(t) Sᵀq(t) + sum over s <= t of g(s, t) k(s)·q(t) u(s)
 //! ```
 //!
-//! So S is read once for the whole chunk, by the ordinary product, and rewritten once. Its columns are independent,
-//! and each panel of them goes through all of this while it is in the nearest cache.
+//! So S is read once for the whole chunk, by the ordinary product, and rewritten once.
 
 use std::{
     ops::Range,
@@ -151,17 +150,18 @@ impl<S: Simd> Task<'_, S> {
             #[inline(always)]
             |at, values| values.copy_from_slice(&mixed[at / 2 * width + at % 2 * key_dim..][..key_dim]),
         );
-        let recalled = scratch.sums.take::<f32>(2 * count * panel);
+        let (panels, columns) = (Panels::<S>::covering(0..value_dim), width - 2 * key_dim);
+        let recalled = scratch.sums.take::<f32>(2 * count * columns);
+        scratch.left.multiply(simd, (self.shape(), bytemuck::cast_slice(matrix)), panels, 0, recalled);
         for (at, start) in (2 * key_dim..width).step_by(panel).enumerate() {
-            scratch.left.multiply(simd, (self.shape(), bytemuck::cast_slice(matrix)), at..at + 1, 0, recalled);
             let mut written = [[Floats::splat(simd, 0.0); 2]; CHUNK];
-            for (t, recalled) in recalled.chunks_exact(2 * panel).enumerate() {
+            for (t, recalled) in recalled.chunks_exact(2 * columns).enumerate() {
                 for side in 0..2 {
                     // What the row reads takes the place of its value.
                     let (value, recalled) =
-                        (&mut mixed[t * width + start + side * S::LANES..], &recalled[side * S::LANES..]);
+                        (&mut mixed[t * width + start + side * S::LANES..], &recalled[at * panel + side * S::LANES..]);
                     let mut read = Floats::load(simd, recalled) * factors.since_start[t];
-                    let mut known = Floats::load(simd, &recalled[panel..]) * factors.since_start[t];
+                    let mut known = Floats::load(simd, &recalled[columns..]) * factors.since_start[t];
                     for (s, written) in written[..t].iter().enumerate() {
                         known = written[side].mul_add(factors.keys[t][s], known);
                         read = written[side].mul_add(factors.queries[t][s], read);

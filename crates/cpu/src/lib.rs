@@ -34,6 +34,7 @@ mod rows;
 mod sample;
 mod simd;
 mod team;
+mod tile;
 mod weights;
 
 use antiphon_graph::{Backend, Error, Plan, Precision};

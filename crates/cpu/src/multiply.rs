@@ -1,27 +1,24 @@
-//! The matrix product: a few rows of activations against panels, a register tile at a time.
+//! The matrix product: a few rows of activations against panels, cut into register tiles.
 
 use std::ops::Range;
 
 use antiphon_graph::Format;
-use antiphon_weights::Coding;
-use rten_simd::{
-    Isa,
-    ops::{BitOps, IntOps, NumOps},
-};
 
 use crate::{
-    block::{BLOCK, Block, Side, WORDS, part_halves, quantise},
+    block::{BLOCK, Block, Side, part_halves, quantise},
     panels::{Aligned, Panels, is_integer, units},
-    simd::{Floats, Simd, Words},
+    simd::Simd,
+    tile::{FORMATS, Tile},
 };
 
 /// Rows of a floating-point tile: twelve sums leave room for the operands in sixteen registers.
 const FLOAT_ROWS: usize = 6;
 /// A multiple of the rows of every tile.
 pub const ROW_GROUP: usize = 12;
-/// How far ahead weights are requested from memory, in words.
-const PREFETCH_WORDS: usize = 512;
-const LINE_WORDS: usize = 16;
+/// A product of up to this many rows is bound by memory.
+pub const STREAMED_ROWS: usize = 2;
+/// The panels that such a product reads side by side: memory serves several streams faster than one.
+const STREAMS: usize = 4;
 
 /// The left-hand side of a product, in the form that the panels' format needs.
 #[derive(Default)]
@@ -73,218 +70,72 @@ impl Activations {
     ) {
         let (units, unit_words) =
             (units(shape.format, start..start + self.depth), Panels::<S>::unit_words(shape.format));
-        let (within, stride) = (units.start * unit_words..units.end * unit_words, panels.len() * Panels::<S>::WIDTH);
+        let (within, width) = (units.start * unit_words..units.end * unit_words, Panels::<S>::WIDTH);
+        let (panel, stride) =
+            (|at: usize| &words[(panels.start + at) * shape.stride..][within.clone()], panels.len() * width);
         // Each format has a function to itself, so that the choice is made once and not for every tile.
         macro_rules! sweep {
-            ($kernel:ident, $variant:expr, $most:expr) => {
-                simd.enter(
-                    #[inline(always)]
-                    || {
-                        for (at, panel) in panels.enumerate() {
-                            let panel = &words[panel * shape.stride..][within.clone()];
-                            let mut first = 0;
-                            while first < self.rows {
-                                let out = &mut out[first * stride + at * Panels::<S>::WIDTH..];
-                                let tile = Tile { simd, left: self, first, panel, out, stride };
-                                match self.rows - first {
-                                    rest if rest >= $most && $most == 6 => tile.$kernel::<6, { $variant }>(),
-                                    rest if rest >= $most || rest == 4 => tile.$kernel::<4, { $variant }>(),
-                                    1 => tile.$kernel::<1, { $variant }>(),
-                                    2 => tile.$kernel::<2, { $variant }>(),
-                                    5 if $most == 6 => tile.$kernel::<5, { $variant }>(),
-                                    _ => tile.$kernel::<3, { $variant }>(),
-                                }
-                                first += $most;
-                            }
-                        }
-                    },
-                )
-            };
-        }
-        const { assert!(S::INTEGER_ROWS == 4 || S::INTEGER_ROWS == 6) };
-        match shape.format {
-            Format::F32 => sweep!(floats, false, FLOAT_ROWS),
-            Format::Bf16 => sweep!(floats, true, FLOAT_ROWS),
-            Format::Blocks(Coding::Int8) => sweep!(integers, Coding::Int8 as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Int6) => sweep!(integers, Coding::Int6 as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Int5) => sweep!(integers, Coding::Int5 as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Int5Offset) => sweep!(integers, Coding::Int5Offset as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Int4) => sweep!(integers, Coding::Int4 as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Int4Offset) => sweep!(integers, Coding::Int4Offset as usize, S::INTEGER_ROWS),
-            Format::Blocks(Coding::Table4) => sweep!(integers, Coding::Table4 as usize, S::INTEGER_ROWS),
-        }
-    }
-}
-
-/// Some rows from `first`, against one panel.
-struct Tile<'a, S> {
-    simd: S,
-    left: &'a Activations,
-    first: usize,
-    panel: &'a [i32],
-    out: &'a mut [f32],
-    stride: usize,
-}
-
-impl<S: Simd> Tile<'_, S> {
-    /// This tile's rows of `items`, which has `len` in each row.
-    #[inline(always)]
-    fn rows<'i, T, const ROWS: usize>(&self, items: &'i [T], len: usize) -> [&'i [T]; ROWS] {
-        let (mut rows, mut rest) = ([&items[..len]; ROWS], &items[self.first * len..]);
-        for row in &mut rows {
-            (*row, rest) = rest.split_at(len);
-        }
-        rows
-    }
-
-    #[inline(always)]
-    fn floats<const ROWS: usize, const BF16: bool>(self) {
-        let (simd, isa, depth) = (self.simd, self.simd.isa(), self.left.depth);
-        let (words, unit_words) = (isa.i32(), Panels::<S>::unit_words(if BF16 { Format::Bf16 } else { Format::F32 }));
-        let rows = self.rows::<f32, ROWS>(self.left.floats.get(), depth);
-        let mut totals = [[Floats::splat(simd, 0.0); 2]; ROWS];
-        for (at, unit) in (0..depth).zip(self.panel.chunks_exact(unit_words)) {
-            words.prefetch(unit.as_ptr().wrapping_add(PREFETCH_WORDS));
-            let first = words.load(unit);
-            let weights = if BF16 {
-                [words.shift_left::<16>(first), words.and(first, words.splat(!0xffff))]
-            } else {
-                [first, words.load(&unit[S::LANES..])]
-            };
-            for (row, totals) in rows.iter().zip(&mut totals) {
-                for (&weights, total) in weights.iter().zip(totals) {
-                    *total = Floats::from_bits(simd, weights).mul_add(row[at], *total);
-                }
-            }
-        }
-        self.store(totals);
-    }
-
-    #[inline(always)]
-    fn integers<const ROWS: usize, const CODING: usize>(self) {
-        let (simd, isa, count) = (self.simd, self.simd.isa(), self.left.depth.div_ceil(BLOCK));
-        let coding = const { Coding::ALL[CODING] };
-        const { assert!(Coding::ALL[CODING] as usize == CODING && WORDS == 8) };
-        let (words, unit_words) = (isa.i32(), const { Panels::<S>::unit_words(Format::Blocks(Coding::ALL[CODING])) });
-        let (rows, width) = (self.rows::<Block, ROWS>(&self.left.blocks, count), Panels::<S>::WIDTH);
-        let (has_start, widens) = (
-            matches!(coding, Coding::Int8 | Coding::Int5 | Coding::Int4),
-            coding == Coding::Table4 && S::SUMS_IN_16_BITS,
-        );
-        let mut totals = [[Floats::splat(simd, 0.0); 2]; ROWS];
-        for (at, unit) in (0..count).zip(self.panel.chunks_exact(unit_words)) {
-            // Later tiles find the panel in cache.
-            if self.first == 0 {
-                for line in (0..unit_words).step_by(LINE_WORDS) {
-                    words.prefetch(unit.as_ptr().wrapping_add(PREFETCH_WORDS + line));
-                }
-            }
-            let factors = &unit[coding.bits() * width..];
-            // Adds the products of some words that share a scale to the totals.
-            macro_rules! accumulate {
-                ($scale:literal: $($word:literal)*) => {{
-                    let mut sums = [[words.zero(); 2]; ROWS];
-                    for (row, sums) in rows.iter().zip(&mut sums).filter(|_| has_start) {
-                        *sums = [words.splat(row[at].start); 2];
-                    }
-                    $(
-                        let weights = [codes::<S, $word>(simd, coding, unit), codes::<S, $word>(simd, coding, &unit[S::LANES..])];
-                        for (row, sums) in rows.iter().zip(&mut sums) {
-                            let activations = words.splat(row[at].words[$word]);
-                            for (sums, &weights) in sums.iter_mut().zip(&weights) {
-                                *sums = if widens {
-                                    words.add(*sums, simd.finish(simd.dot(words.zero(), weights, activations)))
+            ($($number:literal)*) => {
+                match FORMATS.iter().position(|&format| format == shape.format) {
+                    $(Some($number) => simd.enter(
+                        #[inline(always)]
+                        || {
+                            let most = if const { is_integer(FORMATS[$number]) } { S::INTEGER_ROWS } else { FLOAT_ROWS };
+                            // Each stream has its own run of panels, so that it reads on from where it stopped.
+                            let run = if self.rows <= STREAMED_ROWS { panels.len() / STREAMS } else { 0 };
+                            for at in 0..run {
+                                let tile = Tile::<S, $number> { simd, left: self, first: 0, out: &mut out[at * width..], stride };
+                                let streams = [panel(at), panel(run + at), panel(2 * run + at), panel(3 * run + at)];
+                                if self.rows == 1 {
+                                    tile.multiply::<1, STREAMS>(streams, run * width);
                                 } else {
-                                    simd.dot(*sums, weights, activations)
-                                };
+                                    tile.multiply::<STREAMED_ROWS, STREAMS>(streams, run * width);
+                                }
                             }
-                        }
-                    )*
-                    let scales = Floats::load_halves(simd, &factors[$scale * S::LANES..]);
-                    for ((row, sums), totals) in rows.iter().zip(&sums).zip(&mut totals) {
-                        for side in 0..2 {
-                            let sums = Floats::from_integers(simd, if widens { sums[side] } else { simd.finish(sums[side]) });
-                            totals[side] = if matches!(coding, Coding::Int6 | Coding::Table4) {
-                                sums.mul_add(row[at].scale, row[at].terms[$scale]).mul_add(scales[side], totals[side])
-                            } else {
-                                sums.mul_add(scales[side] * row[at].scale, totals[side])
-                            };
-                        }
-                    }
-                }};
-            }
-            if coding.scales() == 2 {
-                accumulate!(0: 0 1 2 3);
-                accumulate!(1: 4 5 6 7);
-            } else {
-                accumulate!(0: 0 1 2 3 4 5 6 7);
-            }
-            if coding.has_offset() {
-                let offsets = Floats::load_halves(simd, &factors[S::LANES..]);
-                for (row, totals) in rows.iter().zip(&mut totals) {
-                    *totals = [
-                        offsets[0].mul_add(row[at].terms[0], totals[0]),
-                        offsets[1].mul_add(row[at].terms[0], totals[1]),
-                    ];
+                            for at in STREAMS * run..panels.len() {
+                                for first in (0..self.rows).step_by(most) {
+                                    let (out, panel) = (&mut out[first * stride + at * width..], [panel(at)]);
+                                    let tile = Tile::<S, $number> { simd, left: self, first, out, stride };
+                                    match self.rows - first {
+                                        6.. if most == 6 => tile.multiply::<6, 1>(panel, 0),
+                                        5 if most == 6 => tile.multiply::<5, 1>(panel, 0),
+                                        4.. => tile.multiply::<4, 1>(panel, 0),
+                                        3 => tile.multiply::<3, 1>(panel, 0),
+                                        2 => tile.multiply::<2, 1>(panel, 0),
+                                        _ => tile.multiply::<1, 1>(panel, 0),
+                                    }
+                                }
+                            }
+                        },
+                    ),)*
+                    _ => unreachable!("every format is listed"),
                 }
-            }
+            };
         }
-        self.store(totals);
+        const { assert!(matches!(S::INTEGER_ROWS, 4 | 6) && STREAMED_ROWS == 2 && FORMATS.len() == 9) };
+        sweep!(0 1 2 3 4 5 6 7 8)
     }
 
+    /// `ROWS` rows from `first` of its floats, or of its blocks. The other kind is empty.
     #[inline(always)]
-    fn store<const ROWS: usize>(self, totals: [[Floats<S>; 2]; ROWS]) {
-        for (row, [low, high]) in totals.into_iter().enumerate() {
-            let out = &mut self.out[row * self.stride..][..Panels::<S>::WIDTH];
-            low.store(out);
-            high.store(&mut out[S::LANES..]);
+    pub fn rows<const ROWS: usize>(&self, first: usize, integer: bool) -> ([&[f32]; ROWS], [&[Block]; ROWS]) {
+        #[inline(always)]
+        fn cut<T, const ROWS: usize>(items: &[T], first: usize, len: usize) -> [&[T]; ROWS] {
+            let (mut rows, mut rest) = ([&items[..len]; ROWS], &items[first * len..]);
+            for row in &mut rows {
+                (*row, rest) = rest.split_at(len);
+            }
+            rows
         }
+        let (floats, blocks) = if integer { (0, self.depth.div_ceil(BLOCK)) } else { (self.depth, 0) };
+        (cut(self.floats.get(), first, floats), cut(&self.blocks, first, blocks))
     }
-}
-
-/// Word `WORD` of a vector of columns, a byte for each weight, from a unit that starts at those columns.
-#[inline(always)]
-fn codes<S: Simd, const WORD: usize>(simd: S, coding: Coding, unit: &[i32]) -> Words<S> {
-    let (isa, width) = (simd.isa(), Panels::<S>::WIDTH);
-    let words = isa.i32();
-    if coding == Coding::Int8 {
-        return words.load(&unit[WORD * width..]);
-    }
-    let pair = words.load(&unit[WORD / 2 * width..]);
-    let low =
-        words.and(if WORD.is_multiple_of(2) { pair } else { words.shift_right::<4>(pair) }, words.splat(0x0f0f_0f0f));
-    let (row, bit, mask) = match coding {
-        Coding::Int6 => (4 + WORD / 4, WORD % 4 * 2, 0x3030_3030),
-        Coding::Int5 | Coding::Int5Offset => (4, WORD, 0x1010_1010),
-        Coding::Table4 => return simd.look_up(const { table(S::WEIGHT_ZERO) }, low),
-        _ => return low,
-    };
-    let high = words.load(&unit[row * width..]);
-    let high = match bit {
-        0 => words.shift_left::<4>(high),
-        1 => words.shift_left::<3>(high),
-        2 => words.shift_left::<2>(high),
-        3 => words.shift_left::<1>(high),
-        4 => high,
-        5 => words.shift_right::<1>(high),
-        6 => words.shift_right::<2>(high),
-        _ => words.shift_right::<3>(high),
-    };
-    words.or(low, words.and(high, words.splat(mask)))
-}
-
-/// The levels of [`Coding::Table4`] as bytes in which `zero` stands for zero.
-const fn table(zero: i32) -> [u8; 16] {
-    let (mut bytes, mut at) = ([0; 16], 0);
-    while at < 16 {
-        bytes[at] = (Coding::TABLE[at] as i32 + zero) as u8;
-        at += 1;
-    }
-    bytes
 }
 
 #[cfg(test)]
 mod tests {
+    use antiphon_weights::Coding;
+
     use super::*;
     use crate::{InstructionSet, Token};
 

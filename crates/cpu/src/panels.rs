@@ -35,7 +35,7 @@ pub struct Panels<S> {
 }
 
 /// Whether `format` holds blocks of integers, and so needs quantised activations.
-pub fn is_integer(format: Format) -> bool {
+pub const fn is_integer(format: Format) -> bool {
     matches!(format, Format::Blocks(_))
 }
 

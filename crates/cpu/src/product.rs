@@ -5,7 +5,7 @@ use antiphon_graph::plan::Product;
 use crate::{
     backend::{Context, Scratch},
     math::{activate, pairwise},
-    multiply::ROW_GROUP,
+    multiply::{ROW_GROUP, STREAMED_ROWS},
     panels::Panels,
     simd::Simd,
     team::{Grid, Team, Tile},
@@ -17,12 +17,20 @@ pub const TASK_ROWS: usize = 4 * ROW_GROUP;
 const TASKS_PER_THREAD: usize = 4;
 /// Multiplications below which a task costs more to hand over than to do.
 const TASK_WORK: usize = 32 << 10;
+/// Weights below which a thread's share of a product that is bound by memory stays in one piece: streams start slowly.
+const STREAM_WORK: usize = 1 << 20;
 /// Sums that are multiplied before they are finished. A multiple of every panel width.
 const STRIP_SUMS: usize = 4096;
 
 /// The columns in a task, when `rows` are cut into `bands`.
 fn task_columns(rows: usize, bands: usize, width: usize, depth: usize, threads: usize) -> usize {
-    let wanted = (rows * width * depth / TASK_WORK).clamp(1, threads * TASKS_PER_THREAD);
+    let work = rows * width * depth;
+    let shares = if rows <= STREAMED_ROWS {
+        (work / STREAM_WORK).clamp(threads, threads * TASKS_PER_THREAD)
+    } else {
+        threads * TASKS_PER_THREAD
+    };
+    let wanted = (work / TASK_WORK).clamp(1, shares);
     let wanted = if wanted > threads { wanted / threads * threads } else { wanted };
     width.div_ceil(wanted.div_ceil(bands))
 }
