@@ -5,11 +5,14 @@ use std::sync::Arc;
 use llguidance::{
     Matcher, ParserFactory,
     api::TopLevelGrammar,
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+    toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::{Value, json};
 
-use crate::{Error, Tokenizer};
+use crate::{Error, Tokenizer, tokenizer::return_free_memory};
+
+/// Enough for any 64-bit number. A schema seldom bounds its numbers, and a small model may write digits without end.
+const MOST_DIGITS: usize = 20;
 
 /// Compiles schemas for one model. It holds a trie of the whole vocabulary, so make it when it is first needed.
 pub struct SchemaCompiler {
@@ -21,6 +24,29 @@ pub struct SchemaCompiler {
 pub struct Constraint {
     matcher: Matcher,
     mask: Vec<u32>,
+    environment: TokEnv,
+    place: Place,
+}
+
+/// Where in JSON the text so far ends.
+#[derive(Clone, Copy)]
+enum Place {
+    /// Outside any string, after this many digits in a row.
+    Digits(usize),
+    String,
+    Escape,
+}
+
+impl Place {
+    fn after(self, byte: &u8) -> Self {
+        match (self, byte) {
+            (Self::Digits(count), b'0'..=b'9') => Self::Digits(count + 1),
+            (Self::String, b'\\') => Self::Escape,
+            (Self::Digits(_), b'"') | (Self::Escape, _) => Self::String,
+            (Self::Digits(_), _) | (Self::String, b'"') => Self::Digits(0),
+            (Self::String, _) => Self::String,
+        }
+    }
 }
 
 /// llguidance follows its cause with a dump of the grammar, and precedes it with a place in that.
@@ -43,8 +69,11 @@ impl SchemaCompiler {
         }
         let trie = TokTrie::from(&TokRxInfo::new(size as u32, end), &words).with_eos_tokens(&ends);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(fault)?;
+        // llguidance's slices of the vocabulary would speed up masks within strings, but each is one more trie.
+        let mut factory = ParserFactory::new(&environment, InferenceCapabilities::default(), &[]).map_err(fault)?;
         factory.quiet();
+        drop(words);
+        return_free_memory();
         Ok(Self { factory, size })
     }
 
@@ -60,7 +89,12 @@ impl SchemaCompiler {
         let grammar =
             format!("start: {} answer\nanswer: %json {schema}", if after_thinking { r#""\n\n"?"# } else { "" });
         let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar)).map_err(fault)?;
-        let mut constraint = Constraint { matcher: Matcher::new(Ok(parser)), mask: vec![0; self.size.div_ceil(32)] };
+        let mut constraint = Constraint {
+            matcher: Matcher::new(Ok(parser)),
+            mask: vec![0; self.size.div_ceil(32)],
+            environment: self.factory.tok_env().clone(),
+            place: Place::Digits(0),
+        };
         constraint.update_mask()?;
         Ok(constraint)
     }
@@ -75,6 +109,7 @@ impl Constraint {
     /// Moves past an allowed token other than an end token.
     pub fn advance(&mut self, token: u32) -> Result<(), Error> {
         self.matcher.consume_token(token).map_err(fault)?;
+        self.place = self.environment.tok_trie().token(token).iter().fold(self.place, Place::after);
         self.update_mask()
     }
 
@@ -84,7 +119,16 @@ impl Constraint {
     }
 
     fn update_mask(&mut self) -> Result<(), Error> {
-        let mask = self.matcher.compute_mask_or_eos().map_err(fault)?;
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(fault)?;
+        if let Place::Digits(MOST_DIGITS..) = self.place {
+            let (trie, mut others) = (self.environment.tok_trie(), mask.clone());
+            let is_digit = |token: &u32| trie.token(*token).first().is_some_and(u8::is_ascii_digit);
+            mask.iter().filter(is_digit).for_each(|token| others.disallow_token(token));
+            // The schema may demand a longer number.
+            if !others.is_zero() {
+                mask = others;
+            }
+        }
         let words = self.mask.len();
         self.mask.copy_from_slice(&mask.as_slice()[..words]);
         Ok(())

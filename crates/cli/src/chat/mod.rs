@@ -13,7 +13,7 @@ use std::{
 };
 
 use antiphon::{ChatModel, ChatOptions, Finish, Message, Reply};
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use args::ChatArgs;
 use printer::Printer;
 use serde_json::{Value, json};
@@ -23,6 +23,8 @@ use crate::{
     args::{rate, seconds},
     log,
 };
+
+const CANNOT_WRITE: &str = "cannot write to standard output";
 
 struct Chat {
     args: ChatArgs,
@@ -66,9 +68,9 @@ impl Chat {
             written = printer.show(event);
             if written.is_err() || is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        written?;
+        written.context(CANNOT_WRITE)?;
         let reply = reply?;
-        printer.finish(&reply)?;
+        printer.finish(&reply).context(CANNOT_WRITE)?;
 
         let cause = match reply.finish {
             Finish::Length if Some(reply.tokens.len()) == self.args.max_tokens => "--max-tokens".into(),

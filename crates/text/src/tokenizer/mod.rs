@@ -101,7 +101,7 @@ impl Tokenizer {
             .map_err(fault)?;
 
         let pieces = || bpe.vocab.iter().map(|(piece, &id)| (piece.as_str(), id));
-        Ok(Self {
+        let tokenizer = Self {
             vocabulary: Vocabulary::new(pieces(), bpe.byte_level, &added),
             longest_piece: pieces()
                 .map(|(piece, _)| piece)
@@ -123,7 +123,9 @@ impl Tokenizer {
                 None,
                 None,
             ),
-        })
+        };
+        return_free_memory();
+        Ok(tokenizer)
     }
 
     /// The ids of plain text. Nothing in it becomes a control token, and none is added.
@@ -177,6 +179,17 @@ impl Tokenizer {
     /// Whether a text's first word gets a space before it, as in most SentencePiece models.
     pub(crate) fn adds_space(&self) -> bool {
         self.encode("a").is_ok_and(|ids| ids.first().is_some_and(|&id| self.vocabulary.bytes(id).starts_with(b" ")))
+    }
+}
+
+/// Building a tokenizer or a trie frees a small string for every piece. glibc would keep their pages, which are more
+/// than what was built takes.
+#[allow(unsafe_code)]
+pub(crate) fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: It has no preconditions, locks each arena, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

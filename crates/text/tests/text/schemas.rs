@@ -51,6 +51,23 @@ fn an_answer_that_could_go_on_may_end() {
 }
 
 #[test]
+fn a_number_ends_after_twenty_digits_and_a_string_does_not() {
+    let format = tiny();
+    let compiler = SchemaCompiler::new(format.tokenizer(), SIZE as usize, &[TURN_END]).unwrap();
+    let seven = format.tokenizer().encode("7").unwrap()[0];
+    for (schema, opening, digits) in [
+        (json!({"type": "integer"}), "", 20),
+        (json!({"type": "array"}), r#"["\"", 77, "#, 20),
+        (json!({"type": "array"}), r#"["\\", ""#, 30),
+    ] {
+        let mut constraint = compiler.compile(&schema, false).unwrap();
+        format.tokenizer().encode(opening).unwrap().into_iter().for_each(|token| constraint.advance(token).unwrap());
+        let mut write_seven = || constraint.allowed()[0] >> seven & 1 == 1 && constraint.advance(seven).is_ok();
+        assert_eq!((0..30).take_while(|_| write_seven()).count(), digits, "{schema} {opening}");
+    }
+}
+
+#[test]
 fn a_bad_schema_is_a_one_line_error() {
     let compiler = SchemaCompiler::new(tiny().tokenizer(), SIZE as usize, &[TURN_END]).unwrap();
     for (schema, cause) in [
