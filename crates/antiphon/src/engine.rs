@@ -121,7 +121,7 @@ impl Engine {
         ModelInfo::read(self.locate(model, Need::Everything)?)
     }
 
-    /// The device and the model's files. What can be checked is checked first, so that a mistake costs no large download.
+    /// The device and the model's files. The checks come first, so that a mistake costs no large download.
     fn prepare(&self, model: &str, job: Job) -> Result<(DeviceInfo, PathBuf), Error> {
         if !(1..=MAX_THREADS).contains(&self.threads) {
             return Err(Error::Options(format!("threads must be from 1 to {MAX_THREADS}, not {}", self.threads)));

@@ -1,4 +1,4 @@
-//! Tiny language models in folders, with the text crate's tiny tokenizer and template. The command's tests use them too.
+//! Tiny language models in folders, with the text crate's tiny tokenizer and template. The command's tests share them.
 
 use std::{fs, path::Path};
 
@@ -31,8 +31,9 @@ fn write(folder: &Path, family: &str, values: impl Fn(&str, &[usize]) -> Vec<f32
         "model_type": family, "vocab_size": VOCABULARY, "max_position_embeddings": 100_000, "hidden_size": WIDTH,
         "num_hidden_layers": 2, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1,
         "head_dim": 32, "full_attention_interval": if family == "llama" { 1 } else { 2 }, "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4,
-        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
     });
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
     let checkpoint = Checkpoint::random(1);

@@ -8,8 +8,9 @@ use serde_json::{Value, from_value, json};
 
 fn tools() -> Vec<Tool> {
     let properties = json!({
-        "text": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"}, "list": {"type": "array"},
-        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "code": {"enum": ["1", "2"]},
+        "text": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"},
+        "list": {"type": "array"}, "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "code": {"enum": ["1", "2"]},
     });
     vec![Tool::new("f", "", json!({"type": "object", "properties": properties}))]
 }
