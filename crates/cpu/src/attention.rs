@@ -21,6 +21,9 @@ use crate::{
 /// Query rows in a task, when segments are long.
 const TASK_ROWS: usize = 4 * ROW_GROUP;
 
+/// Positions whose angles are kept. Later ones are worked out when needed, so an endless stream takes no memory.
+const KEPT_POSITIONS: usize = 1 << 14;
+
 /// A rope's sines and cosines for the positions reached so far.
 pub struct Angles {
     pub rope: Rope,
@@ -32,10 +35,10 @@ impl Angles {
         Self { rope: rope.clone(), table: Vec::new() }
     }
 
-    /// Extends the table to at least `positions`.
+    /// Extends the table towards `positions`.
     pub fn reach(&mut self, positions: usize) {
         let frequencies = &self.rope.frequencies;
-        for position in self.table.len() / frequencies.len().max(1)..positions {
+        for position in self.table.len() / frequencies.len().max(1)..positions.min(KEPT_POSITIONS) {
             self.table.extend(frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()));
         }
     }
@@ -43,15 +46,24 @@ impl Angles {
     #[inline(always)]
     fn rotate(&self, head: &mut [f32], position: usize) {
         let pairs = self.rope.frequencies.len();
-        let angles = &self.table[position * pairs..][..pairs];
+        match self.table.get(position * pairs..(position + 1) * pairs) {
+            Some(angles) => self.turn(head, angles.iter().copied()),
+            None => {
+                self.turn(head, self.rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn turn(&self, head: &mut [f32], angles: impl Iterator<Item = (f32, f32)>) {
         let turn =
-            |a: &mut f32, b: &mut f32, &(sin, cos): &(f32, f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+            |a: &mut f32, b: &mut f32, (sin, cos): (f32, f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         match self.rope.pairing {
             Pairing::Adjacent => {
                 head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
             }
             Pairing::Halves => {
-                let (first, second) = head.split_at_mut(pairs);
+                let (first, second) = head.split_at_mut(self.rope.frequencies.len());
                 first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
             }
         }
@@ -62,6 +74,8 @@ impl Angles {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub stream: usize,
+    /// Positions that a sliding cache no longer holds. The two below do not count them.
+    pub dropped: usize,
     /// The key that is level with the segment's first row.
     pub first: usize,
     /// Keys, once the segment's own are written.
@@ -89,7 +103,7 @@ impl<S: Simd> Attention<'_, S> {
             self.cx.norm(out, NormKind::Rms, affine);
         }
         if let Some(angles) = self.angles {
-            angles.rotate(out, span.position + row - span.start);
+            angles.rotate(out, self.spec.position.unwrap_or(span.position + row - span.start));
         }
     }
 
@@ -97,6 +111,7 @@ impl<S: Simd> Attention<'_, S> {
         let (simd, dim, span) = (self.cx.simd, self.spec.heads.dim, self.cx.layout.spans(keys.space)[segment]);
         let place = (self.place)(segment, span);
         let mut stored = self.cache.write(place.stream, head);
+        stored.slide(place.dropped, place.first);
         stored.reserve(self.cache.format, dim, place.first, place.len);
         simd.enter(
             #[inline(always)]

@@ -11,9 +11,10 @@ use antiphon_graph::{
 use crate::{
     attention::{Angles, Attention, Place},
     cache::Cache,
+    convolution::Tails,
     delta::Recurrence,
     experts::Routing,
-    math::{activate, pairwise},
+    math::pairwise,
     multiply::Activations,
     panels::{Aligned, Panels},
     product::product,
@@ -74,6 +75,8 @@ struct State<S> {
     own_keys: [Cache<S>; 2],
     /// By [`antiphon_graph::StateId`].
     recurrences: Vec<Recurrence>,
+    /// By [`antiphon_graph::HistoryId`].
+    tails: Vec<Tails>,
     angles: Vec<Angles>,
     moments: Aligned,
 }
@@ -108,6 +111,7 @@ impl<S: Simd> Cpu<S> {
             caches,
             own_keys: [written_once, Format::F32].map(Cache::new),
             recurrences: plan.states.iter().map(|_| Recurrence::default()).collect(),
+            tails: plan.histories.iter().map(|_| Tails::default()).collect(),
             angles: Vec::new(),
             moments: Aligned::default(),
         };
@@ -156,6 +160,7 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn snapshot(&mut self, slot: usize, way: Snapshot) -> Result<(), Error> {
         self.state.recurrences.iter_mut().for_each(|recurrence| recurrence.snapshot(slot, way));
+        self.state.tails.iter_mut().for_each(|tails| tails.snapshot(slot, way));
         Ok(())
     }
 
@@ -212,11 +217,21 @@ impl<S: Simd> State<S> {
                 out,
                 input.width,
                 #[inline(always)]
-                |row, values, _| {
-                    values.copy_from_slice(cx.row(input, row));
-                    activate(simd, values, *activation);
-                },
+                |row, values, _| cx.apply(Some(*activation), cx.row(input, row), values),
             ),
+            Step::History { input, activation, history, out: view } => {
+                self.tails[history.0].extend(cx, cx.plan.histories[history.0], [input, view], *activation, team, out)
+            }
+            Step::Depthwise { source, weight, bias, out: view } => {
+                cx.depthwise(source, (*weight, *bias), view, team, out)
+            }
+            Step::Embed { indices, table, first, rows, residual, .. } => {
+                cx.embed(indices, (*table, *first, *rows), residual.as_ref(), team, out)
+            }
+            Step::Pool { input, scores, least_variance, .. } => {
+                cx.pool(input, scores.as_ref(), *least_variance, team, out)
+            }
+            Step::Pick { input, .. } => cx.pick(input, team, out),
             Step::Combine { inputs: [a, b], how, .. } => fill_rows(
                 simd,
                 team,
@@ -254,8 +269,11 @@ impl<S: Simd> State<S> {
                     attention.weights(query, *head, view.width, team, out)
                 });
             }
-            Step::Choose { logits, suppressed } => {
-                cx.choose(logits, cx.rounded_head(earlier, logits), suppressed, team, &mut outputs.choices)
+            Step::Choose { logits, suppressed, setting, draw, .. } => {
+                let (head, choices) = (cx.rounded_head(earlier, logits), &mut outputs.choices);
+                cx.choose(logits, head, (suppressed, *setting, *draw), team, choices);
+                let chosen = choices.chunks_exact(cx.plan.programs[cx.call.program.0].draws);
+                out.iter_mut().zip(chosen).for_each(|(token, choices)| *token = choices[*draw].token as f32);
             }
         }
     }
@@ -270,11 +288,15 @@ impl<S: Simd> State<S> {
         rows: &View,
         work: impl FnOnce(&Attention<S>, &mut Team<Scratch>),
     ) {
-        let place = |segment, span: Span| match id {
-            None => Place { stream: segment, first: 0, len: span.len },
-            Some(id) => {
-                let first = if cx.plan.caches[id.0].kind == CacheKind::Growing { span.position } else { 0 };
-                Place { stream: span.slot, first, len: cx.layout.cached(id, span.slot) }
+        let place = |segment, span: Span| match id.map(|id| (id, cx.plan.caches[id.0].kind)) {
+            None => Place { stream: segment, dropped: 0, first: 0, len: span.len },
+            Some((id, CacheKind::Fixed)) => {
+                Place { stream: span.slot, dropped: 0, first: 0, len: cx.layout.cached(id, span.slot) }
+            }
+            Some((_, kind)) => {
+                let position = spec.position.unwrap_or(span.position);
+                let dropped = kind.first_kept(position);
+                Place { stream: span.slot, dropped, first: position - dropped, len: position - dropped + span.len }
             }
         };
         let (spans, cache) = (
@@ -289,7 +311,8 @@ impl<S: Simd> State<S> {
                 self.angles.push(Angles::new(rope));
                 self.angles.len() - 1
             });
-            self.angles[known].reach(spans.iter().map(|span| span.position + span.len).max().unwrap_or(0));
+            self.angles[known]
+                .reach(spans.iter().map(|span| spec.position.unwrap_or(span.position) + span.len).max().unwrap_or(0));
             &self.angles[known]
         });
         let norms = norms.map_or([None; 2], |norms| norms.map(Some));

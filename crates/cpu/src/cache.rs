@@ -13,6 +13,8 @@ use crate::{
 /// One key/value head of one stream. Keys have a column per position, and values a column per channel.
 pub struct Head<S> {
     dim: usize,
+    /// The positions before its first, which a sliding cache has let go of.
+    dropped: usize,
     keys: (Panels<S>, Aligned),
     values: (Panels<S>, Aligned),
 }
@@ -24,6 +26,20 @@ impl<S: Simd> Head<S> {
 
     pub fn values(&self) -> (Panels<S>, &[i32]) {
         (self.values.0, self.values.1.get())
+    }
+
+    /// Lets go of the positions before `dropped`, a whole number of panels, keeping the `kept` after them.
+    pub fn slide(&mut self, dropped: usize, kept: usize) {
+        let moved = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
+        if moved > 0 {
+            let (shape, width) = (self.keys.0, Panels::<S>::WIDTH);
+            self.keys.1.all::<i32>().copy_within(shape.len(moved)..shape.len(moved + kept), 0);
+            for panel in
+                self.values.1.all::<i32>().chunks_exact_mut(self.values.0.stride).take(self.dim.div_ceil(width))
+            {
+                panel.copy_within(moved * width..(moved + kept) * width, 0);
+            }
+        }
     }
 
     /// Makes room for `len` positions of `dim` channels, keeping the first `kept`.
@@ -101,7 +117,7 @@ impl<S: Simd> Cache<S> {
         }
         let empty = || (Panels::new(self.format, 0), Aligned::default());
         while self.streams[stream].len() < heads {
-            self.streams[stream].push(RwLock::new(Head { dim: 0, keys: empty(), values: empty() }));
+            self.streams[stream].push(RwLock::new(Head { dim: 0, dropped: 0, keys: empty(), values: empty() }));
         }
     }
 

@@ -5,7 +5,7 @@
 
 use antiphon_graph::{
     Choice,
-    plan::{Product, Step, View},
+    plan::{Product, Program, Step, View},
 };
 
 use crate::{
@@ -40,21 +40,23 @@ impl<'a, S: Simd> Context<'a, S> {
         &self,
         logits: &View,
         head: Option<&Product>,
-        suppressed: &[u32],
+        (suppressed, setting, draw): (&[u32], usize, usize),
         team: &mut Team<Scratch>,
         choices: &mut [Choice],
     ) {
-        team.tiles(choices, Grid::rows(1, 1), |mut tile, scratch| {
+        let Program { draws, settings, .. } = self.plan.programs[self.call.program.0];
+        team.tiles(choices, Grid::rows(draws, 1), |mut tile, scratch| {
             let (simd, segment, values) = (self.simd, tile.rows().start, scratch.row.take(logits.width));
             values.copy_from_slice(self.row(logits, segment));
-            let (sampling, position) = (self.call.sampling(segment), self.layout.spans(logits.space)[segment].position);
+            let (sampling, position) =
+                (self.call.sampling(segment * settings + setting), self.layout.spans(logits.space)[segment].position);
             sample::restrict(values, suppressed, &sampling);
-            tile.row(segment)[0] = simd.enter(
+            tile.row(segment)[draw] = simd.enter(
                 #[inline(always)]
                 || {
                     let top = largest(simd, values);
                     let token = if sampling.temperature > 0.0 {
-                        sample::draw(simd, values, top, &sampling, position, &mut scratch.sums)
+                        sample::draw(simd, values, top, &sampling, (position, draw), &mut scratch.sums)
                     } else {
                         let head = head.filter(|_| sampling.adjustments.is_empty());
                         self.likeliest(values, top, head, (segment, position), &mut scratch.sums)

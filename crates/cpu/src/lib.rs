@@ -24,6 +24,7 @@ mod backend;
 mod block;
 mod cache;
 mod choose;
+mod convolution;
 mod delta;
 mod experts;
 mod math;

@@ -1,6 +1,6 @@
 //! Functions over rows of floats. All of them must run inside [`Simd::enter`].
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LOG2_E};
 
 use antiphon_graph::Activation;
 
@@ -8,6 +8,8 @@ use crate::simd::{Floats, Simd};
 
 /// The most lanes that any instruction set has.
 const MOST_LANES: usize = 16;
+/// Adding this leaves the nearest integer in the low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Replaces each vector of `values` by `f` of it. A partial last vector is filled up with `padding`.
 #[inline(always)]
@@ -82,8 +84,6 @@ pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
 #[inline(always)]
 #[allow(clippy::approx_constant, reason = "a fitted coefficient that lies near ln 2")]
 fn exp2<S: Simd>(x: Floats<S>) -> Floats<S> {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
     let x = x.constant(-100.0).max(x);
     let whole = x + ROUNDER;
     let fraction = x - (whole - ROUNDER);
@@ -137,6 +137,43 @@ fn tanh<S: Simd>(x: Floats<S>) -> Floats<S> {
     square.choose_below(0.04, near, falling_sigmoid(x * (2.0 * LOG2_E)).mul_add(-2.0, 1.0))
 }
 
+/// A series near zero, where exp(x) - 1 would cancel.
+#[inline(always)]
+fn elu<S: Simd>(x: Floats<S>) -> Floats<S> {
+    let below = x.min(0.0);
+    let series = below.mul_add(1.0 / 120.0, 1.0 / 24.0).mul_add(below, 1.0 / 6.0).mul_add(below, 0.5);
+    below.choose_below(-0.2, exp2(below * LOG2_E) - 1.0, series.mul_add(below * below, x))
+}
+
+/// sin²(x), to 3e-7 for arguments up to some thousands.
+#[inline(always)]
+fn sine_squared<S: Simd>(x: Floats<S>) -> Floats<S> {
+    // Pi in two parts, the first short enough for its multiples to be exact.
+    let turns = x.mul_add(FRAC_1_PI, ROUNDER) - ROUNDER;
+    let rest = turns.mul_add(-9.676_536e-4, turns.mul_add(-3.140_625, x));
+    let square = rest * rest;
+    let series = square.mul_add(-1.0 / 39_916_800.0, 1.0 / 362_880.0).mul_add(square, -1.0 / 5040.0);
+    let sine = series.mul_add(square, 1.0 / 120.0).mul_add(square, -1.0 / 6.0).mul_add(square * rest, rest);
+    sine * sine
+}
+
+/// Writes x + gain sin²(frequency x) to `out`, for each x of `input`.
+#[inline(always)]
+pub fn snake<S: Simd>(simd: S, input: &[f32], frequency: &[f32], gain: &[f32], out: &mut [f32]) {
+    out.copy_from_slice(input);
+    pairwise(out, frequency, |x, frequency| x * frequency);
+    map(
+        simd,
+        out,
+        0.0,
+        #[inline(always)]
+        |x| sine_squared(x),
+    );
+    for ((out, x), gain) in out.iter_mut().zip(input).zip(gain) {
+        *out = x + gain * *out;
+    }
+}
+
 #[inline(always)]
 pub fn activate<S: Simd>(simd: S, values: &mut [f32], activation: Activation) {
     match activation {
@@ -154,6 +191,21 @@ pub fn activate<S: Simd>(simd: S, values: &mut [f32], activation: Activation) {
             #[inline(always)]
             |x| x * falling_sigmoid(x * -LOG2_E),
         ),
+        Activation::Elu => map(
+            simd,
+            values,
+            0.0,
+            #[inline(always)]
+            |x| elu(x),
+        ),
+        Activation::Relu => values.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
+        Activation::Sigmoid => map(
+            simd,
+            values,
+            0.0,
+            #[inline(always)]
+            |x| falling_sigmoid(x * -LOG2_E),
+        ),
         Activation::Tanh => map(
             simd,
             values,
@@ -167,13 +219,7 @@ pub fn activate<S: Simd>(simd: S, values: &mut [f32], activation: Activation) {
 /// Multiplies each of `values` by the sigmoid of its gate. `gates` is overwritten.
 #[inline(always)]
 pub fn gate<S: Simd>(simd: S, values: &mut [f32], gates: &mut [f32]) {
-    map(
-        simd,
-        gates,
-        0.0,
-        #[inline(always)]
-        |x| falling_sigmoid(x * -LOG2_E),
-    );
+    activate(simd, gates, Activation::Sigmoid);
     pairwise(values, gates, |value, gate| value * gate);
 }
 
@@ -208,7 +254,8 @@ mod tests {
         let magnitudes = (-800..600).map(|step| 1.02f32.powi(step));
         let arguments: Vec<f32> = magnitudes.flat_map(|x| [x, -x]).chain([0.0]).collect();
         for set in InstructionSet::available() {
-            for activation in [Activation::Gelu, Activation::Silu, Activation::Tanh] {
+            for activation in [Activation::Gelu, Activation::Silu, Activation::Tanh, Activation::Elu, Activation::Relu]
+            {
                 let mut found = arguments.clone();
                 with_token!(set.0, simd => activate(simd, &mut found, activation));
                 for (&x, found) in arguments.iter().zip(found) {
@@ -216,6 +263,12 @@ mod tests {
                     assert!(error <= 1e-6 * x.abs(), "{} {activation:?}({x}) is off by {error}", set.name());
                 }
             }
+            let (angles, ones) = (Vec::from_iter((-4000..4000).map(|step| step as f32 * 0.013)), [1.0; 8000]);
+            let mut found = angles.clone();
+            with_token!(set.0, simd => snake(simd, &angles, &ones, &ones, &mut found));
+            assert!(
+                angles.iter().zip(found).all(|(x, found)| (found - x - x.sin().powi(2)).abs() < 2e-7 * (4.0 + x.abs()))
+            );
             let arguments: Vec<f32> = (0..6001).map(|step| step as f32 * -0.01).collect();
             let mut found = arguments.clone();
             let total = with_token!(set.0, simd => exponentiate(simd, &arguments, 0.0, &mut found));

@@ -1,13 +1,14 @@
 //! The steps that work row by row.
 
 use antiphon_graph::{
-    Gather, Index, Input, NormKind, SpaceId,
-    plan::{Affine, Source, TableId, View},
+    Gather, Index, Input, NormKind, Pointwise, SpaceId, Span,
+    plan::{Affine, Source, TableId, VectorId, View},
 };
 
 use crate::{
     backend::{Context, Scratch},
-    math::{pairwise, spread, sum},
+    math::{activate, largest, pairwise, snake, spread, sum},
+    sample::at_least,
     simd::Simd,
     team::{Grid, Team},
 };
@@ -52,18 +53,27 @@ impl<S: Simd> Context<'_, S> {
                 values.copy_from_slice(self.row(view, self.layout.spans(view.space)[row].rows().end - 1))
             }
             Some(Gather::Repeat(times)) => values.copy_from_slice(self.row(view, self.routing.visit(row) / times)),
+            Some(Gather::Broadcast) => values.copy_from_slice(self.row(view, self.layout.segment_of(space, row))),
+            Some(Gather::Mirror(rows)) => {
+                let (span, at) = self.within(view, space, row);
+                let at = at.abs_diff(rows);
+                values.copy_from_slice(self.row(view, span.start + at.min((2 * (span.len - 1)).abs_diff(at))));
+            }
+            Some(Gather::Prefix(_) | Gather::Unfold(_)) => unreachable!("no source gathers this way"),
             Some(Gather::Window(window)) => {
-                let segment = self.layout.segment_of(space, row);
-                let span = self.layout.spans(view.space)[segment];
-                let first =
-                    ((row - self.layout.spans(space)[segment].start) * window.stride).wrapping_sub(window.padding);
-                if view.stride == view.width && first < span.len && first + window.taps <= span.len {
+                let (span, at) = self.within(view, space, row);
+                let first = (at * window.stride).wrapping_sub(window.padding);
+                if view.stride == view.width
+                    && window.dilation == 1
+                    && first < span.len
+                    && first + window.taps <= span.len
+                {
                     values.copy_from_slice(
                         &self.buffers[view.buffer].get()[(span.start + first) * view.width..][..values.len()],
                     );
                 } else {
                     for (tap, values) in values.chunks_exact_mut(view.width).enumerate() {
-                        match first.wrapping_add(tap) {
+                        match first.wrapping_add(tap * window.dilation) {
                             at if at < span.len => values.copy_from_slice(self.row(view, span.start + at)),
                             _ => values.fill(0.0),
                         }
@@ -73,6 +83,28 @@ impl<S: Simd> Context<'_, S> {
         }
         if let Some((kind, affine)) = &source.norm {
             self.norm(values, *kind, affine);
+        }
+    }
+
+    /// The span that `view` has of the segment that row `row` of `space` belongs to, and which of its rows that is.
+    #[inline(always)]
+    pub fn within(&self, view: &View, space: SpaceId, row: usize) -> (Span, usize) {
+        let segment = self.layout.segment_of(space, row);
+        (self.layout.spans(view.space)[segment], row - self.layout.spans(space)[segment].start)
+    }
+
+    /// Writes `input` to `out`, through `function` if there is one.
+    #[inline(always)]
+    pub fn apply(&self, function: Option<Pointwise<VectorId>>, input: &[f32], out: &mut [f32]) {
+        match function {
+            Some(Pointwise::Snake { frequency, gain }) => {
+                snake(self.simd, input, &self.plan.vectors[frequency.0], &self.plan.vectors[gain.0], out)
+            }
+            Some(Pointwise::Plain(activation)) => {
+                out.copy_from_slice(input);
+                activate(self.simd, out, activation);
+            }
+            None => out.copy_from_slice(input),
         }
     }
 
@@ -109,15 +141,103 @@ impl<S: Simd> Context<'_, S> {
                         (Index::Token, Input::Tokens(tokens)) => tokens[row] as usize,
                         _ => position,
                     };
-                    let (table, term) = (&self.plan.tables[table.0], scratch.row.take(view.width));
-                    table.read(entry * view.width, term);
-                    pairwise(values, term, |sum, term| sum + term);
-                    if releases(position) {
-                        table.release(0..table.shape()[0]);
-                    }
+                    self.add_entry(*table, entry, values, scratch);
+                    self.tidy(*table, position);
                 }
             },
         );
+    }
+
+    /// Sums the entries that each row of `indices` names among `rows` from `first`, for each of its channels in turn.
+    pub fn embed(
+        &self,
+        indices: &View,
+        (table, first, rows): (TableId, usize, usize),
+        residual: Option<&View>,
+        team: &mut Team<Scratch>,
+        out: &mut [f32],
+    ) {
+        fill_rows(
+            self.simd,
+            team,
+            out,
+            self.plan.tables[table.0].row_len(),
+            #[inline(always)]
+            |row, values, scratch| {
+                let (span, at) = self.within(indices, indices.space, row);
+                values.fill(0.0);
+                for (channel, &index) in self.row(indices, row).iter().enumerate() {
+                    if (0.0..rows as f32).contains(&index) {
+                        self.add_entry(table, first + channel * rows + index as usize, values, scratch);
+                    }
+                }
+                self.tidy(table, span.position + at);
+                if let Some(residual) = residual {
+                    pairwise(values, self.row(residual, row), |sum, term| sum + term);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn add_entry(&self, table: TableId, entry: usize, values: &mut [f32], scratch: &mut Scratch) {
+        let term = scratch.row.take(values.len());
+        self.plan.tables[table.0].read(entry * values.len(), term);
+        pairwise(values, term, |sum, term| sum + term);
+    }
+
+    fn tidy(&self, table: TableId, position: usize) {
+        if releases(position) {
+            let table = &self.plan.tables[table.0];
+            table.release(0..table.shape()[0]);
+        }
+    }
+
+    pub fn pick(&self, input: &View, team: &mut Team<Scratch>, out: &mut [f32]) {
+        team.tiles(out, Grid::rows(1, TASK_VALUES.div_ceil(input.width)), |mut tile, _| {
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for row in tile.rows() {
+                        let (values, mut found) = (self.row(input, row), [0]);
+                        at_least(self.simd, values, largest(self.simd, values), &mut found);
+                        tile.row(row)[0] = found[0] as f32;
+                    }
+                },
+            );
+        });
+    }
+
+    pub fn pool(
+        &self,
+        input: &View,
+        scores: Option<&View>,
+        least_variance: f32,
+        team: &mut Team<Scratch>,
+        out: &mut [f32],
+    ) {
+        team.tiles(out, Grid::rows(2 * input.width, 1), |mut tile, scratch| {
+            let (segment, width) = (tile.rows().start, input.width);
+            let (rows, (means, variances)) =
+                (self.layout.spans(input.space)[segment].rows(), tile.row(segment).split_at_mut(width));
+            let (tops, totals) = scratch.row.take::<f32>(2 * width).split_at_mut(width);
+            tops.fill(f32::NEG_INFINITY);
+            if let Some(scores) = scores {
+                rows.clone().for_each(|row| pairwise(tops, self.row(scores, row), f32::max));
+            }
+            [&mut *means, variances, totals].into_iter().for_each(|sums| sums.fill(0.0));
+            // West's running update, which does not cancel as a sum of squares would.
+            for row in rows {
+                for (at, value) in self.row(input, row).iter().enumerate() {
+                    let weight = scores.map_or(1.0, |scores| (self.row(scores, row)[at] - tops[at]).exp().max(1e-30));
+                    let before = value - means[at];
+                    totals[at] += weight;
+                    means[at] += before * weight / totals[at];
+                    variances[at] += weight * before * (value - means[at]);
+                }
+            }
+            pairwise(variances, totals, |spread, total| (spread / total).max(least_variance).sqrt());
+        });
     }
 
     /// `moments` is scratch for each row's mean and spread.

@@ -37,14 +37,14 @@ pub fn at_least<S: Simd>(simd: S, values: &[f32], floor: f32, found: &mut [u32])
     count
 }
 
-/// A token drawn from `logits`, whose largest is `top`, at a temperature above zero.
+/// Draw `number` of the row at `position` from `logits`, whose largest is `top`, at a temperature above zero.
 #[inline(always)]
 pub fn draw<S: Simd>(
     simd: S,
     logits: &[f32],
     top: f32,
     sampling: &Sampling,
-    position: usize,
+    (position, number): (usize, usize),
     scratch: &mut Aligned,
 ) -> usize {
     let (mut floor, count) = (top - HOPELESS * sampling.temperature, sampling.top_k as usize);
@@ -58,10 +58,16 @@ pub fn draw<S: Simd>(
     }
     let tokens = scratch.take::<u32>(logits.len());
     let found = at_least(simd, logits, floor, tokens);
-    draw_among(&mut tokens[..found], logits, top, sampling, position)
+    draw_among(&mut tokens[..found], logits, top, sampling, (position, number))
 }
 
-fn draw_among(mut tokens: &mut [u32], logits: &[f32], top: f32, sampling: &Sampling, position: usize) -> usize {
+fn draw_among(
+    mut tokens: &mut [u32],
+    logits: &[f32],
+    top: f32,
+    sampling: &Sampling,
+    (position, number): (usize, usize),
+) -> usize {
     let logit = |token: u32| logits[token as usize];
     let likelier = |a: &u32, b: &u32| logit(*b).total_cmp(&logit(*a));
     let weight = |token: u32| ((logit(token) - top) / sampling.temperature).exp();
@@ -88,7 +94,7 @@ fn draw_among(mut tokens: &mut [u32], logits: &[f32], top: f32, sampling: &Sampl
     }
     let (key, mut best, mut best_ratio) = (sampling.key(position), tokens.first().copied().unwrap_or(0), 0.0);
     for &token in tokens.iter().filter(|&&token| logit(token) >= floor) {
-        let (weight, uniform) = (weight(token), Sampling::uniform(key, token));
+        let (weight, uniform) = (weight(token), Sampling::uniform(key, token + number as u32 * Sampling::DRAW_STRIDE));
         // Most tokens lose even to the shortest wait that their draw allows, which spares the logarithm.
         if weight > best_ratio * uniform && weight / Sampling::wait(uniform) > best_ratio {
             (best, best_ratio) = (token, weight / Sampling::wait(uniform));

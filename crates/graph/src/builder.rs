@@ -1,12 +1,17 @@
 //! The interface that models are written against.
 
-use std::{cell::RefCell, fmt::Display, ops};
+use std::{
+    cell::RefCell,
+    fmt::Display,
+    ops::{self, Range},
+};
 
 use antiphon_weights::{Checkpoint, Tensor};
 
 use crate::{
     Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Delta, Error, Gather, Graph, Heads,
-    Index, Keys, Matrix, NormKind, ProgramId, Reach, SpaceId, StateId, Window,
+    History, HistoryId, Index, Keys, Matrix, NormKind, Past, Pointwise, ProgramId, Reach, Sampling, SpaceId, StateId,
+    Window,
     graph::{Linear, Node, NodeId, Op, Program},
 };
 
@@ -68,12 +73,18 @@ impl<'c> Builder<'c> {
         let nodes: Vec<NodeId> = (0..live.len()).filter(|&id| live[id]).collect();
         let count = |test: fn(&Op) -> bool| nodes.iter().filter(|&&id| test(&graph.nodes[id].op)).count();
         assert_eq!(count(|op| matches!(op, Op::Input | Op::Tokens)), 1, "{name} needs exactly one input");
-        assert!(count(|op| matches!(op, Op::Choose(..))) <= 1, "{name} chooses twice");
+        let setting = |id: NodeId| if let Op::Choose(.., setting) = graph.nodes[id].op { Some(setting) } else { None };
+        let draws: Vec<NodeId> = nodes.iter().copied().filter(|&id| setting(id).is_some()).collect();
+        let settings = draws.iter().filter_map(|&id| setting(id)).max().map_or(0, |last| last + 1);
         // A backend may keep the visits to experts in any order.
         let is_spread = |result: &Value| matches!(graph.spaces[result.space.0], Some((_, Gather::Repeat(_))));
         assert!(!results.iter().any(is_spread), "{name} returns rows that are not mixed yet");
-        let outputs = results.iter().map(|result| result.id).filter(|&id| graph.nodes[id].width > 0).collect();
-        graph.programs.push(Program { name: name.into(), nodes, outputs });
+        let outputs = results
+            .iter()
+            .map(|result| result.id)
+            .filter(|id| graph.nodes[*id].width > 0 && !draws.contains(id))
+            .collect();
+        graph.programs.push(Program { name: name.into(), nodes, outputs, draws, settings });
         ProgramId(graph.programs.len() - 1)
     }
 
@@ -86,6 +97,29 @@ impl<'c> Builder<'c> {
         let spaces = &mut self.graph.borrow_mut().spaces;
         spaces.push(rule);
         SpaceId(spaces.len() - 1)
+    }
+
+    /// The space that `gather` makes of `parent`. Values of equal length share one, so that they can be added.
+    fn derive(&self, parent: SpaceId, gather: Gather) -> SpaceId {
+        let known = {
+            let spaces = &self.graph.borrow().spaces;
+            let lost =
+                |window: Window| (window.stride == 1).then(|| (window.span() - 1).checked_sub(2 * window.padding))?;
+            match (spaces[parent.0], gather) {
+                (Some((outer, Gather::Prefix(rows))), Gather::Window(window)) if lost(window) == Some(rows) => {
+                    Some(outer)
+                }
+                (Some((outer, Gather::Mirror(rows))), Gather::Window(window)) if lost(window) == Some(2 * rows) => {
+                    Some(outer)
+                }
+                _ => spaces.iter().position(|&rule| rule == Some((parent, gather))).map(SpaceId),
+            }
+        };
+        known.unwrap_or_else(|| self.space(Some((parent, gather))))
+    }
+
+    fn is_one_row(&self, space: SpaceId) -> bool {
+        matches!(self.graph.borrow().spaces[space.0], Some((_, Gather::Last)))
     }
 
     fn push(&self, op: Op, space: SpaceId, width: usize, path: &str) -> Value<'_> {
@@ -178,7 +212,16 @@ impl<'b> Module<'b> {
 
     /// `nn.Conv1d` along the rows of each segment, to `width` channels.
     pub fn conv1d(&self, x: Value<'b>, width: usize, window: Window, bias: Bias) -> Value<'b> {
-        self.own_product(x.gather(Gather::Window(window), window.taps), &[width, x.width, window.taps], bias)
+        self.own_product(x.window(window), &[width, x.width, window.taps], bias)
+    }
+
+    /// A convolution of each channel alone, over a [window](Value::window) of C channels, with `weight` as [taps,
+    /// outputs]. Output j reads channel j % C, so there may be several for each.
+    pub fn depthwise(&self, window: Value<'b>, weight: Tensor, bias: Option<Tensor>) -> Value<'b> {
+        let &[taps, width] = weight.shape() else { panic!("{}", self.path) };
+        let is_window = matches!(self.builder.graph.borrow().nodes[window.id].op, Op::Gather(_, Gather::Window(own)) if own.taps == taps);
+        assert!(is_window && width.is_multiple_of(window.width / taps), "{}", self.path);
+        self.builder.push(Op::Depthwise(window.id, weight, bias), window.space, width, &self.path)
     }
 
     /// `nn.LayerNorm` or `nn.RMSNorm`.
@@ -223,16 +266,31 @@ impl<'b> Module<'b> {
         if let Some((k, v)) = keys.fresh() {
             assert!([k, v].iter().all(|x| (x.space, x.width) == (query.space, key_value * dim)), "{}", self.path);
         }
+        let mut after = None;
         match keys {
             Keys::Own(..) => {}
-            Keys::Appended(_, _, cache) => assert_eq!(self.builder.heads(cache, CacheKind::Growing), spec.heads),
+            Keys::Appended(_, _, cache) => {
+                let declared = self.builder.graph.borrow().caches[cache.0];
+                let suits = match (declared.kind, spec.position) {
+                    (CacheKind::Growing, None) => true,
+                    (CacheKind::Sliding(back), None) => spec.reach == Reach { back: Some(back), ..Reach::CAUSAL },
+                    (CacheKind::Frame(rows), Some(position)) => position < rows && self.builder.is_one_row(query.space),
+                    _ => false,
+                };
+                assert!(suits && declared.heads == spec.heads, "{}", self.path);
+                after = self.builder.graph.borrow().nodes.iter().rposition(|node| {
+                    matches!(&node.op, Op::Attention { keys: Keys::Appended(.., own), spec: earlier, .. }
+                        if *own == cache && node.space == query.space && earlier.position.is_some_and(|at| Some(at + 1) == spec.position))
+                });
+            }
             Keys::Stored(cache) => {
                 assert_eq!(self.builder.heads(cache, CacheKind::Fixed), spec.heads);
                 assert!(spec.rope.is_none() && norms.is_none() && spec.reach == Reach::ALL, "{}", self.path);
             }
         }
         let spec = AttentionSpec { sensitive: self.sensitive, ..spec.clone() };
-        let op = Op::Attention { query: query.id, keys: keys.map(|x| x.id), spec, norms, gate: gate.map(|x| x.id) };
+        let op =
+            Op::Attention { query: query.id, keys: keys.map(|x| x.id), spec, norms, gate: gate.map(|x| x.id), after };
         self.builder.push(op, query.space, query.width, &self.path)
     }
 
@@ -279,7 +337,7 @@ impl<'b> Value<'b> {
     }
 
     fn gather(self, gather: Gather, rows: usize) -> Self {
-        self.then(Op::Gather(self.id, gather), self.builder.space(Some((self.space, gather))), rows * self.width)
+        self.then(Op::Gather(self.id, gather), self.builder.derive(self.space, gather), rows * self.width)
     }
 
     fn combine(self, other: Self, how: Combine) -> Self {
@@ -302,13 +360,86 @@ impl<'b> Value<'b> {
 
     /// Applies `activation` to each value.
     pub fn activate(self, activation: Activation) -> Self {
-        self.then(Op::Activate(self.id, activation), self.space, self.width)
+        self.then(Op::Activate(self.id, Pointwise::Plain(activation)), self.space, self.width)
+    }
+
+    /// See [`Pointwise::Snake`].
+    pub fn snake(self, frequency: Tensor, gain: Tensor) -> Self {
+        assert!([&frequency, &gain].iter().all(|tensor| tensor.shape() == [self.width]));
+        self.then(Op::Activate(self.id, Pointwise::Snake { frequency, gain }), self.space, self.width)
+    }
+
+    /// Some of its channels.
+    pub fn channels(self, channels: Range<usize>) -> Self {
+        assert!(!channels.is_empty() && channels.end <= self.width);
+        self.then(Op::Slice(self.id, channels.start), self.space, channels.len())
+    }
+
+    /// The rows under `window` side by side, earliest first: the input of a convolution.
+    pub fn window(self, window: Window) -> Self {
+        self.gather(Gather::Window(window), window.taps)
+    }
+
+    /// Each segment after the earlier rows of its stream that a causal convolution with this unpadded `window` needs.
+    /// A segment must be a whole number of strides, and gives one row for each.
+    pub fn history(self, window: Window, past: Past) -> Self {
+        assert!(window.padding == 0 && window.stride <= window.span());
+        let rows = window.span() - window.stride;
+        if window.span() == 1 {
+            return self;
+        }
+        let id = HistoryId(self.builder.graph.borrow().histories.len());
+        self.builder.graph.borrow_mut().histories.push(History { rows, width: self.width, past });
+        self.then(
+            Op::History(self.id, id, window.stride),
+            self.builder.derive(self.space, Gather::Prefix(rows)),
+            self.width,
+        )
+    }
+
+    /// Each segment between mirror images of `rows` of its rows. It must have more than that.
+    pub fn mirror(self, rows: usize) -> Self {
+        if rows == 0 { self } else { self.gather(Gather::Mirror(rows), 1) }
+    }
+
+    /// Cuts each row into `times` rows. A causal transposed convolution is a product and then this.
+    pub fn unfold(self, times: usize) -> Self {
+        assert!(self.width.is_multiple_of(times));
+        let gather = Gather::Unfold(times);
+        self.then(Op::Gather(self.id, gather), self.builder.derive(self.space, gather), self.width / times)
+    }
+
+    /// One row for each segment: the mean of each channel, and then its standard deviation, whose square is raised
+    /// to `least_variance`. With `scores`, rows are weighted by the softmax of each channel's scores over the segment.
+    pub fn pool(self, scores: Option<Self>, least_variance: f32) -> Self {
+        assert!(scores.is_none_or(|scores| (scores.space, scores.width) == (self.space, self.width)));
+        let op = Op::Pool(self.id, scores.map(|scores| scores.id), least_variance);
+        self.then(op, self.builder.derive(self.space, Gather::Last), 2 * self.width)
+    }
+
+    /// Repeats each segment's one row for every row of `like`.
+    pub fn broadcast(self, like: Self) -> Self {
+        assert!(self.builder.is_one_row(self.space));
+        self.then(Op::Gather(self.id, Gather::Broadcast), like.space, self.width)
+    }
+
+    /// Taking its channels as indices, sums a row of `table` for each: channel c names one of the `rows` from
+    /// `first + c * rows`. An index outside `0..rows`, such as -1, adds nothing.
+    pub fn embed(self, table: Tensor, first: usize, rows: usize) -> Self {
+        assert!(first + self.width * rows <= table.shape()[0] && rows <= 1 << 24);
+        let (width, path) = (table.row_len(), table.name().to_string());
+        self.builder.push(Op::Embed { indices: self.id, table, first, rows }, self.space, width, &path)
+    }
+
+    /// The index of each row's largest channel, the lowest of equals.
+    pub fn pick(self) -> Self {
+        self.then(Op::Pick(self.id), self.space, 1)
     }
 
     /// The first and second half of the channels.
     pub fn halves(self) -> (Self, Self) {
         let half = self.width / 2;
-        (self.then(Op::Slice(self.id, 0), self.space, half), self.then(Op::Slice(self.id, half), self.space, half))
+        (self.channels(0..half), self.channels(half..2 * half))
     }
 
     /// The last row of each segment.
@@ -335,9 +466,15 @@ impl<'b> Value<'b> {
     /// Taking this value as logits, one row per segment, picks for each segment a token that is not `suppressed`,
     /// by the call's [`Sampling`](crate::Sampling). List the result in a program to get choices.
     pub fn choose(self, suppressed: &[u32]) -> Self {
-        assert!(matches!(self.builder.graph.borrow().spaces[self.space.0], Some((_, Gather::Last))));
+        self.draw(suppressed, 0)
+    }
+
+    /// [`choose`](Self::choose) by each segment's settings number `setting`. The result is the token, to
+    /// [`embed`](Self::embed). A program may draw many times.
+    pub fn draw(self, suppressed: &[u32], setting: usize) -> Self {
+        assert!(self.builder.is_one_row(self.space) && self.width <= Sampling::DRAW_STRIDE as usize);
         let suppressed = suppressed.iter().copied().filter(|&token| (token as usize) < self.width).collect();
-        self.then(Op::Choose(self.id, suppressed), self.space, 0)
+        self.then(Op::Choose(self.id, suppressed, setting), self.space, 1)
     }
 }
 

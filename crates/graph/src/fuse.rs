@@ -6,7 +6,7 @@ use std::{collections::HashMap, ops::Range};
 use antiphon_weights::Tensor;
 
 use crate::{
-    Activation, Combine, Graph, Matrix,
+    Activation, Combine, Gather, Graph, Matrix, Pointwise,
     graph::{self, Linear, NodeId, Op},
     plan::{Affine, Plan, Product, Program, Source, Step, TableId, VectorId, View, Weight, WeightId},
 };
@@ -32,12 +32,14 @@ struct Fuser<'a> {
     absorbed: Vec<bool>,
     /// Until buffers are assigned, a view's buffer is the node that wrote it.
     views: HashMap<NodeId, View>,
+    /// The activations that a history absorbed.
+    shaping: Vec<NodeId>,
     /// The values whose readers absorb the gather and norm that make them.
     taken_inputs: Vec<NodeId>,
     /// The weights of the products that each router routes.
     routed: HashMap<NodeId, Vec<WeightId>>,
-    /// The sum that each mix absorbed, with the mix and the residual.
-    mixes: HashMap<NodeId, (NodeId, NodeId)>,
+    /// The sums that a mix or an embedding absorbed, each with that node and the residual.
+    sums: HashMap<NodeId, (NodeId, NodeId)>,
 }
 
 pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> Program {
@@ -46,9 +48,10 @@ pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> 
         graph.nodes[id].op.operands().into_iter().for_each(|operand| readers[operand].push(Some(id)));
     }
     program.outputs.iter().for_each(|&id| readers[id].push(None));
-    let (absorbed, views, routed, mixes) =
+    let (absorbed, views, routed, sums) =
         (vec![false; graph.nodes.len()], HashMap::new(), HashMap::new(), HashMap::new());
-    let mut fuser = Fuser { graph, plan, readers, absorbed, views, taken_inputs: Vec::new(), routed, mixes };
+    let mut fuser =
+        Fuser { graph, plan, readers, absorbed, views, shaping: Vec::new(), taken_inputs: Vec::new(), routed, sums };
 
     // A product runs where its last node stood, by when its residual exists.
     let mut clusters = HashMap::new();
@@ -58,13 +61,20 @@ pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> 
                 let cluster = fuser.cluster(*input, &program.nodes[at..]);
                 clusters.insert(cluster.result.unwrap_or(id), cluster);
             }
-            (Op::Mix { .. }, _) => {
+            (Op::Mix { .. } | Op::Embed { .. }, _) => {
                 if let Some((sum, residual)) = fuser.residual(id) {
                     fuser.absorbed[id] = true;
-                    fuser.mixes.insert(sum, (id, residual));
+                    fuser.sums.insert(sum, (id, residual));
                     // No product may claim the same sum.
                     fuser.absorbed[sum] = true;
                 }
+            }
+            (&Op::Depthwise(x, ..), _) => fuser.absorbed[x] |= fuser.readers[x].len() == 1,
+            (&Op::History(x, ..), _)
+                if matches!(fuser.op(x), Op::Activate(..)) && fuser.sole_reader(x).is_some() && !fuser.absorbed[x] =>
+            {
+                fuser.absorbed[x] = true;
+                fuser.shaping.push(x);
             }
             _ => {}
         }
@@ -73,8 +83,8 @@ pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> 
     for &id in &program.nodes {
         if let Some(cluster) = clusters.get(&id) {
             steps.push((graph.nodes[cluster.linears[0]].path.clone(), fuser.product(cluster)));
-        } else if !fuser.absorbed[id] || fuser.mixes.contains_key(&id) {
-            steps.extend(fuser.step(id).map(|step| (graph.nodes[id].path.clone(), step)));
+        } else if !fuser.absorbed[id] || fuser.sums.contains_key(&id) {
+            steps.extend(fuser.step(id, program).map(|step| (graph.nodes[id].path.clone(), step)));
         }
     }
     for (_, step) in &mut steps {
@@ -89,7 +99,15 @@ pub(crate) fn fuse(graph: &Graph, program: &graph::Program, plan: &mut Plan) -> 
         steps.push(("output".into(), Step::Prepare { source, out: *output }));
     }
     let input = fuser.views.get(&program.nodes[0]).copied();
-    assign_buffers(Program { name: program.name.clone(), input, steps, outputs, buffers: Vec::new() })
+    assign_buffers(Program {
+        name: program.name.clone(),
+        input,
+        steps,
+        outputs,
+        draws: program.draws.len(),
+        settings: program.settings,
+        buffers: Vec::new(),
+    })
 }
 
 impl<'a> Fuser<'a> {
@@ -137,7 +155,9 @@ impl<'a> Fuser<'a> {
             if let Op::Norm(x, ..) = self.op(top) {
                 before.push(std::mem::replace(&mut top, *x));
             }
-            if matches!(self.op(top), Op::Gather(..)) && (top == input || self.readers[top].len() == 1) {
+            if matches!(self.op(top), Op::Gather(_, gather) if !matches!(gather, Gather::Unfold(_)))
+                && (top == input || self.readers[top].len() == 1)
+            {
                 before.insert(0, top);
             }
         }
@@ -148,7 +168,7 @@ impl<'a> Fuser<'a> {
             (after, cluster.gate, cluster.activation) = (nodes, Some(gate), Some(activation));
         } else if let [linear] = cluster.linears[..] {
             after.push(linear);
-            if let Some((id, Op::Activate(_, activation))) = self.sole_reader(linear) {
+            if let Some((id, Op::Activate(_, Pointwise::Plain(activation)))) = self.sole_reader(linear) {
                 after.push(id);
                 cluster.activation = Some(*activation);
             }
@@ -176,7 +196,9 @@ impl<'a> Fuser<'a> {
             _ => return None,
         };
         [(first, second), (second, first)].into_iter().find_map(|((gate, gate_start), (value, value_start))| {
-            let (activated, Op::Activate(_, activation)) = self.sole_reader(gate)? else { return None };
+            let (activated, Op::Activate(_, Pointwise::Plain(activation))) = self.sole_reader(gate)? else {
+                return None;
+            };
             let (product, Op::Combine(.., Combine::Mul)) = self.sole_reader(activated)? else { return None };
             let channels = [gate_start, value_start].map(|start| start..start + width(gate));
             (self.sole_reader(value)?.0 == product)
@@ -213,7 +235,8 @@ impl<'a> Fuser<'a> {
             joined
         };
         let sensitive = self.graph.nodes[first].sensitive;
-        let reads_input = matches!(self.op(source.view.buffer), Op::Input) && source.norm.is_none();
+        let stored = if let Op::History(x, ..) = self.op(source.view.buffer) { *x } else { source.view.buffer };
+        let reads_input = matches!(self.op(stored), Op::Input) && source.norm.is_none();
         let weight = Weight { matrix, experts, gated: cluster.gate.is_some(), reads_input, sensitive };
         let weight = WeightId(intern(&mut self.plan.weights, weight));
         routes.into_iter().for_each(|routes| self.routed.entry(routes).or_default().push(weight));
@@ -230,14 +253,15 @@ impl<'a> Fuser<'a> {
     }
 
     /// The step for a node outside every product. Inputs and slices need none.
-    fn step(&mut self, id: NodeId) -> Option<Step> {
+    fn step(&mut self, id: NodeId, program: &graph::Program) -> Option<Step> {
         if let Op::Tokens = self.op(id) {
             return None;
         }
         let out = self.define(id);
         let view = |id: &NodeId| self.views[id];
-        let mix = self.mixes.get(&id).copied();
-        Some(match self.op(mix.map_or(id, |(mix, _)| mix)) {
+        let sum = self.sums.get(&id).copied();
+        let residual = sum.map(|(_, residual)| view(&residual));
+        Some(match self.op(sum.map_or(id, |(term, _)| term)) {
             Op::Input | Op::Tokens | Op::Linear(..) => return None,
             Op::Slice(x, start) => {
                 self.views.insert(id, View { offset: view(x).offset + start, width: out.width, ..view(x) });
@@ -247,11 +271,45 @@ impl<'a> Fuser<'a> {
                 let intern = |(table, by): &(Tensor, _)| (TableId(intern(&mut self.plan.tables, table.clone())), *by);
                 Step::Lookup { tables: tables.iter().map(intern).collect(), out }
             }
+            Op::Gather(x, Gather::Unfold(_)) => {
+                let stored = view(x);
+                let is_dense = stored.stride == stored.width;
+                self.views.insert(id, View { buffer: if is_dense { stored.buffer } else { id }, ..out });
+                let out = View { buffer: id, stride: stored.width, offset: 0, ..stored };
+                return (!is_dense)
+                    .then_some(Step::Prepare { source: Source { view: stored, gather: None, norm: None }, out });
+            }
             Op::Gather(x, _) | Op::Norm(x, ..) => Step::Prepare { source: self.source(*x, &[id]), out },
             Op::GroupNorm(x, affine) => Step::GroupNorm { input: view(x), affine: self.affine(affine), out },
-            Op::Activate(x, activation) => Step::Activate { input: view(x), activation: *activation, out },
+            Op::Activate(x, activation) => {
+                Step::Activate { input: view(x), activation: self.pointwise(activation), out }
+            }
+            &Op::History(x, history, _) => match self.op(x) {
+                Op::Activate(input, activation) if self.shaping.contains(&x) => {
+                    Step::History { input: view(input), activation: Some(self.pointwise(activation)), history, out }
+                }
+                _ => Step::History { input: view(&x), activation: None, history, out },
+            },
+            Op::Depthwise(x, weight, bias) => Step::Depthwise {
+                source: self.source(self.op(*x).operands()[0], &[*x]),
+                weight: self.vector(weight.to_vec()),
+                bias: bias.as_ref().map(|bias| self.vector(bias.to_vec())),
+                out,
+            },
+            &Op::Embed { indices, ref table, first, rows } => Step::Embed {
+                indices: view(&indices),
+                table: TableId(intern(&mut self.plan.tables, table.clone())),
+                first,
+                rows,
+                residual,
+                out,
+            },
+            Op::Pool(x, scores, least) => {
+                Step::Pool { input: view(x), scores: scores.as_ref().map(view), least_variance: *least, out }
+            }
+            Op::Pick(x) => Step::Pick { input: view(x), out },
             Op::Combine(a, b, how) => Step::Combine { inputs: [view(a), view(b)], how: *how, out },
-            Op::Attention { query, keys, spec, norms, gate } => Step::Attention {
+            Op::Attention { query, keys, spec, norms, gate, .. } => Step::Attention {
                 query: view(query),
                 keys: keys.map(|x| view(&x)),
                 spec: spec.clone(),
@@ -267,13 +325,19 @@ impl<'a> Fuser<'a> {
             Op::Route(logits) => Step::Route { logits: view(logits), group: 0, out },
             Op::Mix { routed, routes, shared, gate } => {
                 let [routed, routes, shared, gate] = [routed, routes, shared, gate].map(view);
-                Step::Mix { routed, routes, shared, gate, residual: mix.map(|(_, residual)| view(&residual)), out }
+                Step::Mix { routed, routes, shared, gate, residual, out }
             }
             Op::Store(keys, values, cache) => Step::Store { keys: view(keys), values: view(values), cache: *cache },
             &Op::Weights { query, cache, head, scale } => {
                 Step::Weights { query: view(&query), cache, head, scale, out }
             }
-            Op::Choose(x, suppressed) => Step::Choose { logits: view(x), suppressed: suppressed.clone() },
+            Op::Choose(x, suppressed, setting) => Step::Choose {
+                logits: view(x),
+                suppressed: suppressed.clone(),
+                setting: *setting,
+                draw: program.draws.partition_point(|&earlier| earlier < id),
+                out: (!self.readers[id].is_empty()).then_some(out),
+            },
         })
     }
 
@@ -299,6 +363,15 @@ impl<'a> Fuser<'a> {
 
     fn vector(&mut self, values: Vec<f32>) -> VectorId {
         VectorId(intern(&mut self.plan.vectors, values))
+    }
+
+    fn pointwise(&mut self, function: &Pointwise<Tensor>) -> Pointwise<VectorId> {
+        match function {
+            Pointwise::Plain(activation) => Pointwise::Plain(*activation),
+            Pointwise::Snake { frequency, gain } => {
+                Pointwise::Snake { frequency: self.vector(frequency.to_vec()), gain: self.vector(gain.to_vec()) }
+            }
+        }
     }
 
     fn affine(&mut self, affine: &graph::Affine) -> Affine {
@@ -331,9 +404,9 @@ fn assign_buffers(mut program: Program) -> Program {
                 busy_until.len() - 1
             });
             busy_until[buffer] = last_read.get(&view.buffer).copied().unwrap_or(at);
-            intern(&mut program.buffers[buffer], (view.space, view.stride));
             buffer
         });
+        intern(&mut program.buffers[view.buffer], (view.space, view.stride));
     };
     program.input.iter_mut().for_each(|view| place(view, 0));
     for (at, (_, step)) in program.steps.iter_mut().enumerate() {

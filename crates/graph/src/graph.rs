@@ -29,6 +29,50 @@ pub enum Activation {
     Silu,
     /// The hyperbolic tangent.
     Tanh,
+    /// x above zero, and exp(x) - 1 below.
+    Elu,
+    /// The larger of x and zero.
+    Relu,
+    /// 1 / (1 + exp(-x)).
+    Sigmoid,
+}
+
+/// A function applied to each value, which may have weights `W` for each channel.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Pointwise<W> {
+    /// One without weights.
+    Plain(Activation),
+    /// x + gain sin²(frequency x).
+    Snake {
+        /// In radians.
+        frequency: W,
+        /// The height of the ripple.
+        gain: W,
+    },
+}
+
+/// A convolution's memory of earlier rows, of which every slot has its own copy and one snapshot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct HistoryId(pub usize);
+
+/// The rows that a stream is taken to have had before its first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Past {
+    /// Zeros.
+    Silent,
+    /// Copies of its first row.
+    Held,
+}
+
+/// A declared history. Like all recurrent state, it starts afresh at position 0 and otherwise goes on from its end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct History {
+    /// How many rows it keeps.
+    pub rows: usize,
+    /// Their channels.
+    pub width: usize,
+    /// What it holds at first.
+    pub past: Past,
 }
 
 /// How two values of one shape become one.
@@ -59,12 +103,24 @@ pub struct Window {
     pub stride: usize,
     /// Rows of zeros at each end.
     pub padding: usize,
+    /// Input rows from one tap to the next.
+    pub dilation: usize,
 }
 
 impl Window {
+    /// Neighbouring rows, without padding.
+    pub const fn new(taps: usize, stride: usize) -> Self {
+        Self { taps, stride, padding: 0, dilation: 1 }
+    }
+
+    /// Input rows from the first tap to the last.
+    pub const fn span(self) -> usize {
+        (self.taps - 1) * self.dilation + 1
+    }
+
     /// The output rows for `len` input rows.
     pub fn rows(self, len: usize) -> usize {
-        (len + 2 * self.padding).checked_sub(self.taps).map_or(0, |room| room / self.stride + 1)
+        (len + 2 * self.padding).checked_sub(self.span()).map_or(0, |room| room / self.stride + 1)
     }
 }
 
@@ -77,6 +133,14 @@ pub enum Gather {
     Last,
     /// Each row this many times over, once for each expert that it is routed to.
     Repeat(usize),
+    /// The segment between mirror images of this many of its rows, each leaving out the row at the edge.
+    Mirror(usize),
+    /// The segment after this many rows of [`History`]. No [source](crate::plan::Source) gathers this way.
+    Prefix(usize),
+    /// Each row cut into this many rows. That moves no value, so no source gathers this way either.
+    Unfold(usize),
+    /// The segment's only row, for each row that it has in another space. No space is made this way.
+    Broadcast,
 }
 
 /// What selects a row of a table.
@@ -174,12 +238,21 @@ pub struct AttentionSpec {
     pub reach: Reach,
     /// Keeps [its own](Keys::Own) keys, values and probabilities out of integer formats.
     pub sensitive: bool,
+    /// With a [frame](CacheKind::Frame) cache, the position of each segment's one row, whatever its stream's is.
+    pub position: Option<usize>,
 }
 
 impl AttentionSpec {
     /// Unmasked attention without positions, scaled by 1 / sqrt(dim).
     pub fn new(heads: Heads) -> Self {
-        Self { heads, scale: (heads.dim as f32).sqrt().recip(), rope: None, reach: Reach::ALL, sensitive: false }
+        Self {
+            heads,
+            scale: (heads.dim as f32).sqrt().recip(),
+            rope: None,
+            reach: Reach::ALL,
+            sensitive: false,
+            position: None,
+        }
     }
 }
 
@@ -188,7 +261,7 @@ impl AttentionSpec {
 pub enum Keys<V> {
     /// The segment's own rows: keys, then values.
     Own(V, V),
-    /// A [growing](CacheKind::Growing) cache, after the segment's keys (rotated) and values are written to it at
+    /// A cache of any kind but fixed, after the segment's keys (rotated) and values are written to it at
     /// the segment's position.
     Appended(V, V, CacheId),
     /// All of a [fixed](CacheKind::Fixed) cache that an earlier call stored. No rotation or mask applies.
@@ -221,6 +294,22 @@ pub enum CacheKind {
     Growing,
     /// All at once, replacing what was there, as for cross-attention.
     Fixed,
+    /// Like a growing one, for an attention that [reaches](Reach::back) this many rows back. It cannot be rewound,
+    /// and holds only the rows from [`first_kept`](Self::first_kept).
+    Sliding(usize),
+    /// Up to this many rows, written one at a time at [fixed positions](AttentionSpec::position), and often
+    /// several times in one program: the steps of a depth decoder within a frame of audio.
+    Frame(usize),
+}
+
+impl CacheKind {
+    /// The first row that a segment at `position` needs kept. It moves seldom, by a multiple of 32 rows, and
+    /// by at least as many as then have to be moved.
+    pub fn first_kept(self, position: usize) -> usize {
+        let Self::Sliding(back) = self else { return 0 };
+        let step = (2 * back + 1).next_multiple_of(32);
+        position.saturating_sub(back) / step * step
+    }
 }
 
 /// A declared key/value cache.
@@ -265,7 +354,20 @@ pub(crate) enum Op {
     /// Statistics over all rows and channels of a segment.
     GroupNorm(NodeId, Affine),
     Linear(NodeId, Linear),
-    Activate(NodeId, Activation),
+    /// With the taps side by side in its operand, and the weights as [taps, outputs].
+    Depthwise(NodeId, Tensor, Option<Tensor>),
+    /// With the number that the rows of each segment must be a multiple of.
+    History(NodeId, HistoryId, usize),
+    Embed {
+        indices: NodeId,
+        table: Tensor,
+        first: usize,
+        rows: usize,
+    },
+    /// The mean and the deviation of each channel, with the least variance.
+    Pool(NodeId, Option<NodeId>, f32),
+    Pick(NodeId),
+    Activate(NodeId, Pointwise<Tensor>),
     Combine(NodeId, NodeId, Combine),
     Attention {
         query: NodeId,
@@ -273,6 +375,8 @@ pub(crate) enum Op {
         spec: AttentionSpec,
         norms: Option<[Affine; 2]>,
         gate: Option<NodeId>,
+        /// The attention that wrote the previous position of its frame cache, if this program holds that.
+        after: Option<NodeId>,
     },
     Delta(Delta<NodeId, Tensor>, StateId),
     /// The numbers of the chosen experts, then their weights.
@@ -290,7 +394,8 @@ pub(crate) enum Op {
         head: usize,
         scale: f32,
     },
-    Choose(NodeId, Vec<u32>),
+    /// With the suppressed tokens, and the number of its settings.
+    Choose(NodeId, Vec<u32>, usize),
 }
 
 impl Op {
@@ -305,12 +410,20 @@ impl Op {
             | Self::Activate(x, _)
             | Self::Route(x)
             | Self::Weights { query: x, .. }
-            | Self::Choose(x, _) => vec![x],
+            | Self::Depthwise(x, ..)
+            | Self::History(x, ..)
+            | Self::Embed { indices: x, .. }
+            | Self::Pick(x)
+            | Self::Choose(x, ..) => vec![x],
+            Self::Pool(x, scores, _) => [x].into_iter().chain(scores).collect(),
             Self::Combine(a, b, _) | Self::Store(a, b, _) => vec![a, b],
             Self::Linear(x, Linear { routes, .. }) => [x].into_iter().chain(routes).collect(),
-            Self::Attention { query, keys, gate, .. } => {
-                [query].into_iter().chain(keys.fresh().into_iter().flat_map(|(k, v)| [k, v])).chain(gate).collect()
-            }
+            Self::Attention { query, keys, gate, after, .. } => [query]
+                .into_iter()
+                .chain(keys.fresh().into_iter().flat_map(|(k, v)| [k, v]))
+                .chain(gate)
+                .chain(after)
+                .collect(),
             Self::Delta(Delta { mixed, gate, decay, strength, .. }, _) => vec![mixed, gate, decay, strength],
             Self::Mix { routed, routes, shared, gate } => vec![routed, routes, shared, gate],
         }
@@ -335,6 +448,10 @@ pub(crate) struct Program {
     pub nodes: Vec<NodeId>,
     /// The results that are values; stores and choices are not.
     pub outputs: Vec<NodeId>,
+    /// Its choices, in order.
+    pub draws: Vec<NodeId>,
+    /// How many settings those take for each segment.
+    pub settings: usize,
 }
 
 /// A model: its ops, state and programs, with handles on its weights.
@@ -345,6 +462,7 @@ pub struct Graph {
     pub(crate) spaces: Vec<Option<(SpaceId, Gather)>>,
     pub(crate) caches: Vec<CacheSpec>,
     pub(crate) states: Vec<DeltaSpec>,
+    pub(crate) histories: Vec<History>,
     pub(crate) programs: Vec<Program>,
 }
 

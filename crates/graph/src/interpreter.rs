@@ -6,8 +6,8 @@ use antiphon_weights::Tensor;
 
 use crate::{
     Activation, Adapter, AdapterId, Affine, AttentionSpec, Backend, CacheId, Call, Choice, Combine, Delta, DeltaSpec,
-    Error, Gather, Graph, Heads, Index, Input, Keys, Layout, NormKind, Outputs, Rope, Sampling, Snapshot, Span,
-    StateId,
+    Error, Gather, Graph, Heads, History, HistoryId, Index, Input, Keys, Layout, NormKind, Outputs, Past, Pointwise,
+    Rope, Sampling, Snapshot, Span, StateId,
     graph::{Linear, Node, Op},
 };
 
@@ -18,10 +18,17 @@ pub struct Interpreter {
     graph: Graph,
     /// Keys and values by cache and slot.
     caches: HashMap<(CacheId, usize), (Vec<Row>, Vec<Row>)>,
-    /// By state and slot.
-    states: HashMap<(StateId, usize), Recurrence>,
-    snapshots: HashMap<(StateId, usize), Recurrence>,
+    /// By slot.
+    states: HashMap<usize, State>,
+    snapshots: HashMap<usize, State>,
     adapters: HashMap<AdapterId, Adapter>,
+}
+
+/// All that is recurrent in one slot.
+#[derive(Clone, Default)]
+struct State {
+    deltas: HashMap<StateId, Recurrence>,
+    histories: HashMap<HistoryId, Vec<Row>>,
 }
 
 #[derive(Clone, Default)]
@@ -44,8 +51,8 @@ impl Interpreter {
         }
     }
 
-    /// The rows of `node` for one segment, given those of earlier nodes. A choice is one row: token, log probability.
-    fn evaluate(&mut self, node: &Node, values: &[Vec<Row>], call: &Call, index: usize, span: Span) -> Vec<Row> {
+    /// The rows of `node` for one segment, given those of earlier nodes.
+    fn evaluate(&mut self, node: &Node, values: &[Vec<Row>], call: &Call, span: Span) -> Vec<Row> {
         let each_row = |x: usize, f: &dyn Fn(&[f32]) -> Row| values[x].iter().map(|row| f(row)).collect();
         match &node.op {
             Op::Input | Op::Tokens => match call.input {
@@ -54,15 +61,11 @@ impl Interpreter {
             },
             Op::Lookup(_, tables) => (0..span.len)
                 .map(|row| {
-                    tables.iter().fold(vec![0.0; node.width], |sum, (table, by)| {
-                        let entry = match (by, call.input) {
-                            (Index::Token, Input::Tokens(tokens)) => tokens[span.start + row] as usize,
-                            _ => span.position + row,
-                        };
-                        let mut term = vec![0.0; node.width];
-                        table.read(entry * node.width, &mut term);
-                        combine(&sum, &term, Combine::Add)
-                    })
+                    let entry = |by: &Index| match (by, call.input) {
+                        (Index::Token, Input::Tokens(tokens)) => tokens[span.start + row] as usize,
+                        _ => span.position + row,
+                    };
+                    sum_rows(node.width, tables.iter().map(|(table, by)| (table, entry(by))))
                 })
                 .collect(),
             Op::Gather(x, Gather::Last) => values[*x].last().cloned().into_iter().collect(),
@@ -73,11 +76,65 @@ impl Interpreter {
                 let padding = vec![vec![0.0; node.width / window.taps]; window.padding];
                 [&padding[..], &values[*x], &padding]
                     .concat()
-                    .windows(window.taps)
+                    .windows(window.span())
                     .step_by(window.stride)
-                    .map(<[_]>::concat)
+                    .map(|rows| rows.iter().step_by(window.dilation).flatten().copied().collect())
                     .collect()
             }
+            Op::Gather(x, Gather::Mirror(count)) => {
+                let rows = &values[*x];
+                rows[1..=*count]
+                    .iter()
+                    .rev()
+                    .chain(rows)
+                    .chain(rows.iter().rev().skip(1).take(*count))
+                    .cloned()
+                    .collect()
+            }
+            Op::Gather(x, Gather::Unfold(_)) => values[*x].concat().chunks(node.width).map(Row::from).collect(),
+            Op::Gather(x, Gather::Broadcast) => vec![values[*x][0].clone(); span.len],
+            Op::Gather(_, Gather::Prefix(_)) => unreachable!("only a history makes such rows"),
+            Op::History(x, id, _) => {
+                let History { rows, width, past } = self.graph.histories[id.0];
+                let kept = self.states.entry(span.slot).or_default().histories.entry(*id).or_default();
+                if span.position == 0 {
+                    *kept = vec![if past == Past::Held { values[*x][0].clone() } else { vec![0.0; width] }; rows];
+                }
+                let all = [&kept[..], &values[*x]].concat();
+                *kept = all[all.len() - rows..].into();
+                all
+            }
+            Op::Depthwise(x, weight, bias) => {
+                let (weights, bias) = (weight.to_vec(), bias.as_ref().map_or(vec![0.0; node.width], Tensor::to_vec));
+                each_row(*x, &|row| {
+                    let taps = || row.chunks(row.len() / weight.shape()[0]).zip(weights.chunks(node.width));
+                    (0..node.width)
+                        .map(|at| {
+                            bias[at] + taps().map(|(tap, weights)| tap[at % tap.len()] * weights[at]).sum::<f32>()
+                        })
+                        .collect()
+                })
+            }
+            Op::Embed { indices, table, first, rows } => each_row(*indices, &|indices| {
+                let inside = indices.iter().enumerate().filter(|(_, index)| (0.0..*rows as f32).contains(index));
+                sum_rows(node.width, inside.map(|(channel, &index)| (table, first + channel * rows + index as usize)))
+            }),
+            Op::Pool(x, scores, least) => {
+                let column =
+                    |id: usize, at: usize| -> Vec<f64> { values[id].iter().map(|row| row[at].into()).collect() };
+                let moments = (0..node.width / 2).map(|at| {
+                    let weights = softmax(scores.map_or(vec![0.0; values[*x].len()], |scores| column(scores, at)));
+                    let average = |f: &dyn Fn(f64) -> f64| {
+                        column(*x, at).iter().zip(&weights).map(|(&v, w)| f(v) * w).sum::<f64>()
+                    };
+                    let mean = average(&|v| v);
+                    (mean as f32, (average(&|v| (v - mean).powi(2)) as f32).max(*least).sqrt())
+                });
+                vec![<[Row; 2]>::from(moments.unzip()).concat()]
+            }
+            Op::Pick(x) => each_row(*x, &|row| {
+                vec![(0..row.len()).fold(0, |best, at| if row[at] > row[best] { at } else { best }) as f32]
+            }),
             Op::Slice(x, start) => each_row(*x, &|row| row[*start..start + node.width].into()),
             Op::Norm(x, kind, affine) => each_row(*x, &|row| normalise(row, *kind, affine)),
             Op::GroupNorm(x, affine) => {
@@ -100,16 +157,26 @@ impl Interpreter {
                 }
                 out
             }
-            Op::Activate(x, activation) => each_row(*x, &|row| row.iter().map(|&v| activation.apply(v)).collect()),
+            Op::Activate(x, Pointwise::Snake { frequency, gain }) => {
+                let (frequency, gain) = (frequency.to_vec(), gain.to_vec());
+                each_row(*x, &|row| {
+                    (0..row.len()).map(|at| row[at] + gain[at] * (frequency[at] * row[at]).sin().powi(2)).collect()
+                })
+            }
+            Op::Activate(x, Pointwise::Plain(activation)) => {
+                each_row(*x, &|row| row.iter().map(|&v| activation.apply(v)).collect())
+            }
             Op::Combine(a, b, how) => values[*a].iter().zip(&values[*b]).map(|(a, b)| combine(a, b, *how)).collect(),
-            Op::Attention { query, keys, spec, norms, gate } => {
+            Op::Attention { query, keys, spec, norms, gate, .. } => {
+                let span = Span { position: spec.position.unwrap_or(span.position), ..span };
                 let mut rows = self.attend(&values[*query], keys.map(|x| &values[x][..]), spec, norms.as_ref(), span);
                 let gates = gate.iter().flat_map(|&gate| &values[gate]).flatten();
                 rows.iter_mut().flatten().zip(gates).for_each(|(value, &gate)| *value *= sigmoid(gate) as f32);
                 rows
             }
             Op::Delta(delta, state) => {
-                let (spec, state) = (delta.spec, self.states.entry((*state, span.slot)).or_default());
+                let (spec, state) =
+                    (delta.spec, self.states.entry(span.slot).or_default().deltas.entry(*state).or_default());
                 if span.position == 0 {
                     state.window = vec![vec![0.0; spec.channels()]; spec.taps];
                     state.matrices = vec![vec![vec![0.0; spec.key_dim]; spec.value_dim]; spec.value_heads];
@@ -143,10 +210,7 @@ impl Interpreter {
                 let weights = probabilities(row, keys, self.graph.caches[cache.0].heads, *head, *scale);
                 (0..node.width).map(|key| weights.get(key).map_or(0.0, |&weight| weight as f32)).collect()
             }),
-            Op::Choose(x, suppressed) => each_row(*x, &|logits| {
-                let choice = choose(logits, suppressed, &call.sampling(index), span.position);
-                vec![choice.token as f32, choice.log_probability]
-            }),
+            Op::Choose(..) => unreachable!("a choice is made for the call"),
         }
     }
 
@@ -235,14 +299,21 @@ impl Backend for Interpreter {
         let program = self.graph.programs[call.program.0].clone();
         outputs.values.iter_mut().for_each(Vec::clear);
         for index in 0..call.segments.len() {
-            let mut values = vec![Vec::new(); self.graph.nodes.len()];
+            let mut values = vec![Vec::<Row>::new(); self.graph.nodes.len()];
             for &id in &program.nodes {
                 let node = self.graph.nodes[id].clone();
-                values[id] = self.evaluate(&node, &values, call, index, layout.spans(node.space)[index]);
-                if let Op::Choose(..) = node.op {
-                    outputs.choices[index] =
-                        Choice { token: values[id][0][0] as u32, log_probability: values[id][0][1] };
-                }
+                let span = layout.spans(node.space)[index];
+                values[id] = if let Op::Choose(logits, suppressed, setting) = &node.op {
+                    let (sampling, draw) = (
+                        call.sampling(index * program.settings + setting),
+                        program.draws.partition_point(|&earlier| earlier < id),
+                    );
+                    let choice = choose(&values[*logits][0], suppressed, &sampling, span.position, draw);
+                    outputs.choices[index * program.draws.len() + draw] = choice;
+                    vec![vec![choice.token as f32]]
+                } else {
+                    self.evaluate(&node, &values, call, span)
+                };
             }
             outputs.values.iter_mut().zip(&program.outputs).for_each(|(out, &id)| out.extend(values[id].concat()));
         }
@@ -254,7 +325,7 @@ impl Backend for Interpreter {
             Snapshot::Save => (&self.states, &mut self.snapshots),
             Snapshot::Restore => (&self.snapshots, &mut self.states),
         };
-        to.extend(from.iter().filter(|(place, _)| place.1 == slot).map(|(place, state)| (*place, state.clone())));
+        to.insert(slot, from[&slot].clone());
         Ok(())
     }
 
@@ -281,12 +352,21 @@ impl Activation {
             Self::Gelu => 0.5 * x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)),
             Self::Silu => x / (1.0 + (-x).exp()),
             Self::Tanh => x.tanh(),
+            Self::Elu => {
+                if x > 0.0 {
+                    x
+                } else {
+                    x.exp_m1()
+                }
+            }
+            Self::Relu => x.max(0.0),
+            Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         }) as f32
     }
 }
 
-/// The choice from the `logits` of the row at `position`.
-pub(crate) fn choose(logits: &[f32], suppressed: &[u32], sampling: &Sampling, position: usize) -> Choice {
+/// Choice number `draw` from the `logits` of the row at `position`.
+pub(crate) fn choose(logits: &[f32], suppressed: &[u32], sampling: &Sampling, position: usize, draw: usize) -> Choice {
     let mut logits = logits.to_vec();
     sampling.adjustments.iter().for_each(|a| logits[a.token as usize] = a.apply(logits[a.token as usize]));
     let masked = (0..logits.len() as u32)
@@ -311,11 +391,24 @@ pub(crate) fn choose(logits: &[f32], suppressed: &[u32], sampling: &Sampling, po
         });
         let kept =
             enough.map_or(kept, |last| best(last + 1)).iter().filter(|&&t| weight(t) >= f64::from(sampling.min_p));
-        let wait = |token: usize| f64::from(Sampling::wait(Sampling::uniform(sampling.key(position), token as u32)));
+        let wait = |token: usize| {
+            f64::from(Sampling::wait(Sampling::uniform(
+                sampling.key(position),
+                token as u32 + draw as u32 * Sampling::DRAW_STRIDE,
+            )))
+        };
         token = kept.fold(token, |best, &t| if weight(t) / wait(t) > weight(best) / wait(best) { t } else { best });
     }
     let probability = softmax(logits.iter().map(|&logit| logit.into()).collect())[token];
     Choice { token: token as u32, log_probability: probability.ln() as f32 }
+}
+
+fn sum_rows<'t>(width: usize, rows: impl Iterator<Item = (&'t Tensor, usize)>) -> Row {
+    rows.fold(vec![0.0; width], |sum, (table, row)| {
+        let mut term = vec![0.0; width];
+        table.read(row * width, &mut term);
+        combine(&sum, &term, Combine::Add)
+    })
 }
 
 fn sigmoid(x: f32) -> f64 {

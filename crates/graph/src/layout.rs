@@ -82,6 +82,10 @@ impl Layout {
                         Gather::Window(window) => push(slot, position / window.stride, window.rows(len)),
                         Gather::Last => push(slot, position + len.saturating_sub(1), 1),
                         Gather::Repeat(times) => push(slot, position, len * times),
+                        Gather::Mirror(rows) => push(slot, position, len + 2 * rows),
+                        Gather::Prefix(rows) => push(slot, position, rows + len),
+                        Gather::Unfold(times) => push(slot, position * times, len * times),
+                        Gather::Broadcast => unreachable!("a broadcast joins a space that exists"),
                     }
                 }
             }

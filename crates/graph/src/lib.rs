@@ -44,8 +44,8 @@ pub use adapter::{Adapter, AdapterId, Update};
 pub use builder::{Bias, Builder, Module, Routes, Value};
 pub use delta::{Delta, DeltaSpec, Sharing, StateId};
 pub use graph::{
-    Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Gather, Graph, Heads, Index, Keys,
-    NormKind, Pairing, ProgramId, Reach, Rope, SpaceId, Window,
+    Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Gather, Graph, Heads, History,
+    HistoryId, Index, Keys, NormKind, Pairing, Past, Pointwise, ProgramId, Reach, Rope, SpaceId, Window,
 };
 pub use interpreter::Interpreter;
 pub use layout::{Layout, Segment, Span};

@@ -6,8 +6,8 @@
 use antiphon_weights::{BLOCK, Coding, Tensor};
 
 use crate::{
-    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Delta, DeltaSpec, Gather, Graph, Index, Keys, Matrix,
-    NormKind, Precision, SpaceId, StateId, fuse,
+    Activation, AttentionSpec, CacheId, CacheSpec, Combine, Delta, DeltaSpec, Gather, Graph, History, HistoryId, Index,
+    Keys, Matrix, NormKind, Pointwise, Precision, SpaceId, StateId, fuse,
 };
 
 /// An index into [`Plan::weights`].
@@ -173,7 +173,18 @@ pub enum Step {
     /// Normalises each segment over all its rows and channels.
     GroupNorm { input: View, affine: Affine, out: View },
     /// An activation that no product absorbed.
-    Activate { input: View, activation: Activation, out: View },
+    Activate { input: View, activation: Pointwise<VectorId>, out: View },
+    /// Writes each segment's history and then its own rows, after any activation, and keeps the last as its history.
+    History { input: View, activation: Option<Pointwise<VectorId>>, history: HistoryId, out: View },
+    /// Output j is the bias plus the sum over taps t of `weight[t * outputs + j]` times channel `j % C` of that tap.
+    /// The source is a window over C channels, without a norm.
+    Depthwise { source: Source, weight: VectorId, bias: Option<VectorId>, out: View },
+    /// The residual plus, for each channel c of `indices` that is in `0..rows`, that row from `first + c * rows`.
+    Embed { indices: View, table: TableId, first: usize, rows: usize, residual: Option<View>, out: View },
+    /// The weighted mean and deviation of each channel over a segment.
+    Pool { input: View, scores: Option<View>, least_variance: f32, out: View },
+    /// The index of each row's largest channel, as a float.
+    Pick { input: View, out: View },
     /// A sum or product that no product absorbed.
     Combine { inputs: [View; 2], how: Combine, out: View },
     /// Norms each head of queries and keys, rotates, appends to the cache if there is one, attends, and multiplies
@@ -197,8 +208,9 @@ pub enum Step {
     Store { keys: View, values: View, cache: CacheId },
     /// One head's probabilities over a fixed cache, and zeros from the cache's length up to the output's width.
     Weights { query: View, cache: CacheId, head: usize, scale: f32, out: View },
-    /// Writes the call's choices from one row of logits per segment, which it leaves unchanged.
-    Choose { logits: View, suppressed: Vec<u32> },
+    /// Makes choice number `draw` of each segment, by its settings number `setting`, from one row of logits, which
+    /// it leaves unchanged. If later steps read the token, it also goes to `out`, as a float.
+    Choose { logits: View, suppressed: Vec<u32>, setting: usize, draw: usize, out: Option<View> },
 }
 
 impl Step {
@@ -215,8 +227,14 @@ impl Step {
             | Self::Delta { out, .. }
             | Self::Route { out, .. }
             | Self::Mix { out, .. }
+            | Self::History { out, .. }
+            | Self::Depthwise { out, .. }
+            | Self::Embed { out, .. }
+            | Self::Pool { out, .. }
+            | Self::Pick { out, .. }
             | Self::Weights { out, .. } => Some(*out),
-            Self::Store { .. } | Self::Choose { .. } => None,
+            Self::Choose { out, .. } => *out,
+            Self::Store { .. } => None,
         }
     }
 
@@ -228,6 +246,9 @@ impl Step {
                 ([&mut source.view].into_iter().chain(routes).chain(addend).chain(residual).collect(), Some(out))
             }
             Self::Prepare { source: Source { view: input, .. }, out }
+            | Self::Depthwise { source: Source { view: input, .. }, out, .. }
+            | Self::History { input, out, .. }
+            | Self::Pick { input, out }
             | Self::GroupNorm { input, out, .. }
             | Self::Activate { input, out, .. }
             | Self::Route { logits: input, out, .. }
@@ -247,7 +268,10 @@ impl Step {
                 ([routed, routes, shared, gate].into_iter().chain(residual).collect(), Some(out))
             }
             Self::Store { keys, values, .. } => (vec![keys, values], None),
-            Self::Choose { logits, .. } => (vec![logits], None),
+            Self::Embed { indices: input, residual: other, out, .. } | Self::Pool { input, scores: other, out, .. } => {
+                ([input].into_iter().chain(other).collect(), Some(out))
+            }
+            Self::Choose { logits, out, .. } => (vec![logits], out.as_mut()),
         }
     }
 }
@@ -263,6 +287,10 @@ pub struct Program {
     pub steps: Vec<(String, Step)>,
     /// The dense views that become [`crate::Outputs::values`].
     pub outputs: Vec<View>,
+    /// Its [choices](crate::Outputs::choices) for each segment.
+    pub draws: usize,
+    /// The [settings](crate::Call::sampling) that they take for each segment.
+    pub settings: usize,
     /// For each buffer, the space and width of everything that it holds in turn.
     pub(crate) buffers: Vec<Vec<(SpaceId, usize)>>,
 }
@@ -290,6 +318,8 @@ pub struct Plan {
     pub caches: Vec<CacheSpec>,
     /// By [`StateId`].
     pub states: Vec<DeltaSpec>,
+    /// By [`HistoryId`].
+    pub histories: Vec<History>,
     /// How many row spaces there are.
     pub spaces: usize,
     pub(crate) rules: Vec<Option<(SpaceId, Gather)>>,
@@ -311,6 +341,7 @@ impl Plan {
         let mut plan = Self {
             caches: graph.caches.clone(),
             states: graph.states.clone(),
+            histories: graph.histories.clone(),
             spaces: graph.spaces.len(),
             rules: graph.spaces.clone(),
             ..Self::default()

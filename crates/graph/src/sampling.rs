@@ -60,6 +60,10 @@ impl Default for Sampling<'_> {
 }
 
 impl Sampling<'_> {
+    /// The draws of one call share a [`key`](Self::key), so the nth adds n times this to its tokens for
+    /// [`uniform`](Self::uniform). No vocabulary is larger.
+    pub const DRAW_STRIDE: u32 = 1 << 20;
+
     /// The key of the draw from the logits of the row at `position`.
     pub fn key(&self, position: usize) -> [u32; 2] {
         let (low, high) = (self.seed as u32, (self.seed >> 32) as u32);
@@ -80,15 +84,15 @@ impl Sampling<'_> {
         -(-uniform).ln_1p()
     }
 
-    /// Whether these settings make sense for `width` logits.
-    pub(crate) fn is_valid(&self, width: usize) -> bool {
+    /// Whether these settings make sense for rows of from `fewest` to `most` logits.
+    pub(crate) fn is_valid(&self, [fewest, most]: [usize; 2]) -> bool {
         let is_sound = |change: &Adjustment| {
-            (change.token as usize) < width
+            (change.token as usize) < fewest
                 && change.divisor.is_normal()
                 && change.divisor > 0.0
                 && change.term.is_finite()
         };
-        self.allowed.is_none_or(|words| words.len() >= width.div_ceil(32))
+        self.allowed.is_none_or(|words| words.len() >= most.div_ceil(32))
             && self.adjustments.iter().all(is_sound)
             && self.adjustments.is_sorted_by(|a, b| a.token < b.token)
             && (0.0..=f32::MAX).contains(&self.temperature)

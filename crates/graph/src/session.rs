@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    Adapter, AdapterId, CacheId, CacheKind, Choice, Error, ExpertCounts, Graph, Index, Keys, Layout, ProgramId,
-    Sampling, Segment, SpaceId, graph::Op,
+    Adapter, AdapterId, CacheId, CacheKind, Choice, Error, ExpertCounts, Gather, Graph, Index, Keys, Layout, ProgramId,
+    Sampling, Segment, SpaceId,
+    graph::{Node, Op},
 };
 
 /// Slots are numbered from zero up to, not including, this.
@@ -41,7 +42,7 @@ pub struct Call<'a> {
     pub segments: &'a [Segment],
     /// Their rows, end to end.
     pub input: Input<'a>,
-    /// Settings by segment. Segments beyond its end get the default.
+    /// Settings, segment by segment: for each as many as the program has. Those beyond its end are the default.
     pub sampling: &'a [Sampling<'a>],
     /// Applies to every segment. State that was written with one adapter is of no use with another.
     pub adapter: Option<AdapterId>,
@@ -53,7 +54,7 @@ impl<'a> Call<'a> {
         Self { program, segments, input, sampling: &[], adapter: None }
     }
 
-    /// The settings of the segment at `index`.
+    /// The settings at `index`.
     pub fn sampling(&self, index: usize) -> Sampling<'a> {
         self.sampling.get(index).copied().unwrap_or_default()
     }
@@ -64,7 +65,7 @@ impl<'a> Call<'a> {
 pub struct Outputs {
     /// The program's results that have channels, in order, each as packed rows.
     pub values: Vec<Vec<f32>>,
-    /// One per segment, if the program chooses.
+    /// Segment by segment: for each, the program's draws in order.
     pub choices: Vec<Choice>,
 }
 
@@ -102,14 +103,19 @@ pub trait Backend: Send {
 }
 
 /// Something that an op needs of each segment.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Rule {
-    HasRows,
     TokensBelow(usize),
     PositionsBelow(usize),
     Appends(CacheId),
     /// It starts its stream, or goes on from the slot's recurrent state.
     Recurs,
+    /// The cache holds exactly the rows before it.
+    Slides(CacheId),
+    /// It writes this position of a frame cache, whose earlier rows this call must find unless it wrote them too.
+    Fills(CacheId, usize, bool),
+    LongerThan(usize),
+    MultipleOf(usize),
     Stores(CacheId),
     /// The cache holds between one and this many rows.
     Reads(CacheId, usize),
@@ -125,8 +131,8 @@ struct Reached {
 
 struct Entry {
     rules: Vec<(SpaceId, Rule)>,
-    /// The logits that it chooses from.
-    chooses: Option<usize>,
+    /// For each of its settings, the fewest and the most logits that it chooses from.
+    widths: Vec<[usize; 2]>,
     outputs: Outputs,
     elapsed: Duration,
 }
@@ -149,20 +155,26 @@ impl Session {
     pub fn new(graph: &Graph, backend: Box<dyn Backend>) -> Self {
         let programs = graph.programs.iter().map(|program| {
             let nodes = || program.nodes.iter().map(|&id| &graph.nodes[id]);
-            let recurring = nodes().filter(|node| matches!(node.op, Op::Delta(..))).count();
-            assert!(
-                [0, graph.states.len()].contains(&recurring),
-                "{} leaves some recurrent state behind",
-                program.name
-            );
+            let recurring = nodes().filter(|node| matches!(node.op, Op::Delta(..) | Op::History(..))).count();
+            let all = graph.states.len() + graph.histories.len();
+            assert!([0, all].contains(&recurring), "{} leaves some recurrent state behind", program.name);
+            let mut widths = vec![[usize::MAX, 0]; program.settings];
+            let mut rules =
+                Vec::from_iter((recurring > 0).then(|| (graph.nodes[program.nodes[0]].space, Rule::Recurs)));
+            for node in nodes() {
+                if let Op::Choose(logits, _, setting) = node.op {
+                    let ([fewest, most], width) = (widths[setting], graph.nodes[logits].width);
+                    widths[setting] = [fewest.min(width), most.max(width)];
+                }
+                for rule in rules_of(graph, node) {
+                    if !rules.contains(&rule) {
+                        rules.push(rule);
+                    }
+                }
+            }
             Entry {
-                rules: nodes()
-                    .flat_map(|node| rules(&node.op, node.width).into_iter().map(|rule| (node.space, rule)))
-                    .collect(),
-                chooses: nodes().find_map(|node| match node.op {
-                    Op::Choose(logits, _) => Some(graph.nodes[logits].width),
-                    _ => None,
-                }),
+                rules,
+                widths,
                 outputs: Outputs { values: vec![Vec::new(); program.outputs.len()], choices: Vec::new() },
                 elapsed: Duration::ZERO,
             }
@@ -190,7 +202,10 @@ impl Session {
             for &(space, rule) in &entry.rules {
                 let span = layout.spans(space)[index];
                 match rule {
-                    Rule::Appends(cache) => layout.cached[span.slot][cache.0] = span.position + span.len,
+                    Rule::Fills(cache, position, _) => layout.cached[span.slot][cache.0] = position + 1,
+                    Rule::Appends(cache) | Rule::Slides(cache) => {
+                        layout.cached[span.slot][cache.0] = span.position + span.len
+                    }
                     Rule::Stores(cache) => layout.cached[span.slot][cache.0] = span.len,
                     Rule::Recurs => {
                         let saved = if span.position == 0 { 0 } else { self.reached[span.slot].saved };
@@ -204,7 +219,10 @@ impl Session {
             let node = &self.graph.nodes[id];
             values.resize(layout.rows(node.space) * node.width, f32::NAN);
         }
-        entry.outputs.choices.resize(if entry.chooses.is_some() { call.segments.len() } else { 0 }, Choice::default());
+        entry
+            .outputs
+            .choices
+            .resize(call.segments.len() * self.graph.programs[call.program.0].draws.len(), Choice::default());
         let result = self.backend.run(call, layout, &mut entry.outputs);
         entry.elapsed += start.elapsed();
         if result.is_err() {
@@ -237,9 +255,11 @@ impl Session {
         let Some(lengths) = self.layout.cached.get(slot) else { return Ok(0) };
         let growing = lengths.iter().zip(&self.graph.caches).filter(|(_, cache)| cache.kind == CacheKind::Growing);
         let position = growing.fold(position, |position, (&length, _)| position.min(length));
+        let recurs = !(self.graph.states.is_empty() && self.graph.histories.is_empty());
         match self.reached[slot] {
-            _ if self.graph.states.is_empty() => Ok(position),
-            Reached { live, .. } if live <= position => Ok(live),
+            Reached { live, .. } if recurs && live <= position => Ok(live),
+            _ if self.graph.caches.iter().any(|cache| matches!(cache.kind, CacheKind::Sliding(_))) => Ok(0),
+            _ if !recurs => Ok(position),
             Reached { saved, .. } if (1..=position).contains(&saved) => {
                 self.backend.snapshot(slot, Snapshot::Restore).inspect_err(|_| self.reset(slot))?;
                 self.reached[slot].live = saved;
@@ -285,9 +305,8 @@ impl Session {
         if call.adapter.is_some_and(|id| !self.adapters.contains(&id)) {
             return Err("the adapter is not attached".into());
         }
-        if let Some(width) = self.programs[call.program.0].chooses
-            && !call.sampling.iter().all(|sampling| sampling.is_valid(width))
-        {
+        let widths = self.programs[call.program.0].widths.iter().cycle();
+        if !call.sampling.iter().zip(widths).all(|(sampling, &widths)| sampling.is_valid(widths)) {
             return Err("a sampling setting is out of range".into());
         }
         let mut taken = [false; MAX_SLOTS];
@@ -311,7 +330,6 @@ impl Session {
             for span in self.layout.spans(space) {
                 let cached = |cache| self.layout.cached(cache, span.slot);
                 let fault = match rule {
-                    Rule::HasRows if span.len == 0 => "is too short",
                     Rule::TokensBelow(limit) if tokens[span.rows()].iter().any(|&token| token as usize >= limit) => {
                         "has a token outside the vocabulary"
                     }
@@ -320,6 +338,12 @@ impl Session {
                     Rule::Recurs if ![0, self.reached[span.slot].live].contains(&span.position) => {
                         "does not start where its recurrent state ended"
                     }
+                    Rule::Slides(cache) if ![0, cached(cache)].contains(&span.position) => {
+                        "does not start where its sliding cache ended"
+                    }
+                    Rule::Fills(cache, position, false) if position > cached(cache) => "skips a step of its frame",
+                    Rule::LongerThan(rows) if span.len <= rows => "is too short",
+                    Rule::MultipleOf(rows) if !span.len.is_multiple_of(rows) => "is not a whole number of strides",
                     Rule::Reads(cache, most) if !(1..=most).contains(&cached(cache)) => {
                         "reads a cache that is empty or too long"
                     }
@@ -332,21 +356,30 @@ impl Session {
     }
 }
 
-fn rules(op: &Op, width: usize) -> Vec<Rule> {
-    match *op {
-        Op::Input | Op::Tokens | Op::Gather(..) => vec![Rule::HasRows],
-        Op::Lookup(_, ref tables) => tables
-            .iter()
-            .map(|(table, index)| match index {
+/// What `node` needs of each segment, and the space in which to measure that.
+fn rules_of(graph: &Graph, node: &Node) -> Vec<(SpaceId, Rule)> {
+    let rule = match node.op {
+        Op::Gather(x, Gather::Mirror(rows)) => return vec![(graph.nodes[x].space, Rule::LongerThan(rows))],
+        Op::History(x, _, stride) => return vec![(graph.nodes[x].space, Rule::MultipleOf(stride))],
+        Op::Lookup(_, ref tables) => {
+            let bounds = tables.iter().map(|(table, index)| match index {
                 Index::Token => Rule::TokensBelow(table.shape()[0]),
                 Index::Position => Rule::PositionsBelow(table.shape()[0]),
-            })
-            .collect(),
-        Op::Attention { keys: Keys::Appended(_, _, cache), .. } => vec![Rule::Appends(cache)],
-        Op::Attention { keys: Keys::Stored(cache), .. } => vec![Rule::Reads(cache, usize::MAX)],
-        Op::Delta(..) => vec![Rule::Recurs],
-        Op::Weights { cache, .. } => vec![Rule::Reads(cache, width)],
-        Op::Store(_, _, cache) => vec![Rule::Stores(cache)],
-        _ => vec![],
-    }
+            });
+            return bounds.map(|rule| (node.space, rule)).collect();
+        }
+        Op::Input | Op::Tokens | Op::Gather(..) => Rule::LongerThan(0),
+        Op::Attention { keys: Keys::Appended(_, _, cache), ref spec, after, .. } => {
+            match (graph.caches[cache.0].kind, spec.position) {
+                (_, Some(position)) => Rule::Fills(cache, position, after.is_some()),
+                (CacheKind::Sliding(_), _) => Rule::Slides(cache),
+                _ => Rule::Appends(cache),
+            }
+        }
+        Op::Attention { keys: Keys::Stored(cache), .. } => Rule::Reads(cache, usize::MAX),
+        Op::Weights { cache, .. } => Rule::Reads(cache, node.width),
+        Op::Store(_, _, cache) => Rule::Stores(cache),
+        _ => return Vec::new(),
+    };
+    vec![(node.space, rule)]
 }

@@ -14,11 +14,7 @@ use crate::{
 };
 
 const EPSILON: f32 = 1e-5;
-const CONVOLUTIONS: [Window; 3] = [
-    Window { taps: 127, stride: 64, padding: 0 },
-    Window { taps: 7, stride: 3, padding: 0 },
-    Window { taps: 3, stride: 2, padding: 0 },
-];
+const CONVOLUTIONS: [Window; 3] = [Window::new(127, 64), Window::new(7, 3), Window::new(3, 2)];
 /// It was trained on clips of up to 30 s.
 const MAX_SAMPLES: usize = 30 * 16_000;
 

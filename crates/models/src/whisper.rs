@@ -85,7 +85,7 @@ fn norm<'b>(module: Module<'b>, x: Value<'b>) -> Value<'b> {
 }
 
 fn encoder<'b>(config: &Config, attention: &Attention, encoder: Module<'b>, mel: Value<'b>) -> Value<'b> {
-    let (width, window) = (config.d_model.0, |stride| Window { taps: 3, stride, padding: 1 });
+    let (width, window) = (config.d_model.0, |stride| Window { padding: 1, ..Window::new(3, stride) });
     let x = encoder.at("conv1").conv1d(mel, width, window(1), Bias::Yes).activate(Activation::Gelu);
     let x = encoder.at("conv2").conv1d(x, width, window(STRIDE), Bias::Yes).activate(Activation::Gelu);
     let positions = encoder.at("embed_positions").tensor("weight", &[config.max_source_positions.0, width]);

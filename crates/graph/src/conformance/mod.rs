@@ -3,6 +3,7 @@
 //! Each [`Case`] is a small graph with random, awkward sizes and a script of calls: uneven batches, state carried
 //! between calls, rewinds and reused slots. Scratch memory is poisoned before every call.
 
+mod generation;
 mod language;
 mod script;
 mod speech;
@@ -95,7 +96,7 @@ pub struct Case {
 /// One case of each kind, with sizes drawn from `seed`.
 pub fn cases(seed: u64) -> Vec<Case> {
     type Kind = (&'static str, fn(&Builder, &mut Script));
-    let kinds: [Kind; 11] = [
+    let kinds: [Kind; 15] = [
         ("products", speech::products),
         ("convolutions", speech::convolutions),
         ("unfused ops", speech::unfused),
@@ -107,6 +108,10 @@ pub fn cases(seed: u64) -> Vec<Case> {
         ("experts", language::experts),
         ("cached experts", language::cached_experts),
         ("sampling", language::sampling),
+        ("codec", generation::codec),
+        ("quantiser", generation::quantiser),
+        ("pooling", generation::pooling),
+        ("frames", generation::frames),
     ];
     let build = |(name, describe): Kind| {
         let checkpoint = Checkpoint::random(seed);
@@ -144,11 +149,22 @@ impl Case {
         });
         let (reference_adapter, adapter) = (reference_adapter.map_err(describe)?, adapter.map_err(describe)?);
         for (number, turn) in self.turns.iter().enumerate() {
-            let expected = turn.run(&mut reference, reference_adapter, &[]).map_err(describe)?;
+            let program = &self.graph.programs[turn.program.0];
+            let mut expected = turn.run(&mut reference, reference_adapter, &[]).map_err(describe)?;
             let mut rng = Rng::with_seed(number as u64);
-            let lists: Vec<_> =
-                expected.choices.iter().map(|favourite| Lists::new(&mut rng, favourite.token)).collect();
-            let sampling: Vec<_> = lists.iter().map(|lists| lists.sampling(&mut rng)).collect();
+            let favourites =
+                expected.choices.chunks(program.draws.len().max(1)).flat_map(|choices| &choices[..program.settings]);
+            let lists: Vec<_> = favourites.map(|favourite| Lists::new(&mut rng, favourite.token)).collect();
+            let mut sampling: Vec<_> = lists.iter().map(|lists| lists.sampling(&mut rng)).collect();
+            // Later draws build on earlier ones, so where rounding could change one, each is left one token.
+            for (sampling, lists) in
+                sampling.iter_mut().zip(&lists).filter(|_| program.draws.len() > 1 && precision != Precision::F32)
+            {
+                *sampling = Sampling { banned: [None; 2], allowed: Some(&lists.only_favourite), ..*sampling };
+            }
+            if program.draws.len() > 1 {
+                expected = turn.run(&mut reference, reference_adapter, &sampling).map_err(describe)?;
+            }
             session.poison().map_err(describe)?;
             let found = turn.run(&mut session, adapter, &sampling).map_err(describe)?;
             compare(found, expected, &turn.segments, &sampling, precision).map_err(|fault| {
@@ -168,6 +184,7 @@ impl Case {
 struct Lists {
     favourite: u32,
     allowed: Vec<u32>,
+    only_favourite: Vec<u32>,
     adjustments: Vec<Adjustment>,
 }
 
@@ -179,7 +196,9 @@ impl Lists {
         // Sometimes fewer tokens are allowed than top-k would keep.
         let draws = if rng.bool() { 1 } else { 6 };
         let word = |_| (0..draws).fold(u32::MAX, |word, _| word & rng.u32(..));
-        Self { favourite, allowed: (0..VOCABULARY.div_ceil(32)).map(word).collect(), adjustments }
+        let only_favourite =
+            (0..VOCABULARY.div_ceil(32) as u32).map(|at| u32::from(at == favourite / 32) << (favourite % 32)).collect();
+        Self { favourite, only_favourite, allowed: (0..VOCABULARY.div_ceil(32)).map(word).collect(), adjustments }
     }
 
     fn sampling(&self, rng: &mut Rng) -> Sampling<'_> {
@@ -209,11 +228,15 @@ fn compare(
             return Err(format!("output {at} is off by {error:.1e}"));
         }
     }
-    for (at, (choice, sampling)) in found.choices.iter().zip(sampling).enumerate() {
-        // Rounding may pick another token, so the choice is judged on the backend's own logits, its first output.
+    let (draws, settings) = (found.choices.len() / segments.len(), sampling.len() / segments.len());
+    for (number, choice) in found.choices.iter().enumerate() {
+        // The first draws have settings of their own, and the rest share the last.
+        let (at, draw) = (number / draws, number % draws);
+        let sampling = &sampling[at * settings + draw.min(settings - 1)];
+        // Rounding may pick another token, so the choice is judged on the backend's own logits, its first outputs.
         let position = segments[at].position + segments[at].len - 1;
         let choose = |outputs: &Outputs| {
-            choose(&outputs.values[0][at * VOCABULARY..][..VOCABULARY], &suppressed(), sampling, position)
+            choose(&outputs.values[draw][at * VOCABULARY..][..VOCABULARY], &suppressed(), sampling, position, draw)
         };
         let wanted = choose(found);
         let agrees = choice.token == wanted.token && (choice.log_probability - wanted.log_probability).abs() < 1e-3;

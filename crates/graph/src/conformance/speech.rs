@@ -24,13 +24,18 @@ pub fn products(builder: &Builder, script: &mut Script) {
 pub fn convolutions(builder: &Builder, script: &mut Script) {
     let (channels, width) = (script.pick(&[1, 10]), script.pick(&[24, 40, 64]));
     let at = |name| builder.root().at(name);
-    let first = Window { taps: script.pick(&[3, 31]), stride: script.pick(&[1, 2]), padding: script.pick(&[0, 1]) };
+    let first = Window {
+        taps: script.pick(&[3, 31]),
+        stride: script.pick(&[1, 2]),
+        padding: script.pick(&[0, 1]),
+        dilation: 1,
+    };
     let x = at("conv1").conv1d(builder.input(channels), width, first, Bias::No).activate(Activation::Tanh);
     let x = at("group").group_norm(x, 1e-5);
-    let x = at("conv2").conv1d(x, 2 * width, Window { taps: 3, stride: 2, padding: 1 }, Bias::Yes);
+    let x = at("conv2").conv1d(x, 2 * width, Window { padding: 1, ..Window::new(3, 2) }, Bias::Yes);
     let x =
         x.activate(Activation::Gelu) + x.lookup(&[(at("places").tensor("weight", &[200, 2 * width]), Index::Position)]);
-    let y = at("conv3").conv1d(x.halves().1, 20, Window { taps: 3, stride: 1, padding: 1 }, Bias::Yes);
+    let y = at("conv3").conv1d(x.halves().1, 20, Window { padding: 1, ..Window::new(3, 1) }, Bias::Yes);
     script.batches(builder.program("convolutions", &[x, y]), channels, first.taps);
 }
 
