@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use antiphon_graph::{
-    Adapter, AdapterId, AttentionSpec, Backend, CacheId, CacheKind, Call, Combine, Error, ExpertCounts, Format, Input,
-    Keys, Layout, Outputs, Plan, Precision, Snapshot, Span,
+    Adapter, AdapterId, AttentionSpec, Backend, CacheId, CacheKind, CacheSpec, Call, Combine, Error, ExpertCounts,
+    Format, Input, Keys, Layout, Outputs, Plan, Precision, Snapshot, Span,
     plan::{Affine, Product, Step, View, WeightId},
 };
 
@@ -16,7 +16,7 @@ use crate::{
     experts::Routing,
     math::pairwise,
     multiply::Activations,
-    panels::{Aligned, Panels},
+    panels::{Aligned, Panels, is_integer},
     product::product,
     rows::fill_rows,
     simd::Simd,
@@ -104,8 +104,16 @@ impl<S: Simd> Cpu<S> {
         let weights = Weights::pack(simd, plan, is_resident, precision, &mut team)?;
         // Four bits are too few for keys and values.
         let written_once = Format::of(None, if precision == Precision::Int4 { Precision::Int8 } else { precision });
-        let format = |kind| if kind == CacheKind::Fixed { written_once } else { Format::F32 };
-        let caches = plan.caches.iter().map(|cache| Cache::new(format(cache.kind))).collect();
+        let steps = || plan.programs.iter().flat_map(|program| &program.steps);
+        let is_sensitive = |id| {
+            steps().any(|(_, step)| matches!(step, Step::Attention { keys: Keys::Stored(cache), spec, .. } if *cache == id && spec.sensitive))
+        };
+        let format = |(id, cache): (usize, &CacheSpec)| match cache.kind {
+            CacheKind::Fixed if is_integer(written_once) && is_sensitive(CacheId(id)) => Format::Bf16,
+            CacheKind::Fixed => written_once,
+            _ => Format::F32,
+        };
+        let caches = plan.caches.iter().enumerate().map(format).map(Cache::new).collect();
         let state = State {
             team,
             caches,

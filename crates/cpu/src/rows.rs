@@ -16,10 +16,10 @@ use crate::{
 /// Values in one task.
 const TASK_VALUES: usize = 16 << 10;
 
-/// Whether the row at `position` should let go of the pages of a table that it read. Each read maps its neighbours
-/// too, so without this the whole table would soon count as memory in use.
+/// Whether the row at `position` should let go of the pages of a table that it read. Each read maps up to 2 MB
+/// around it, so without this the whole table would soon count as memory in use.
 pub fn releases(position: usize) -> bool {
-    position % 32 == 31
+    position % 4 == 3
 }
 
 /// Has `fill` write each row of `out`, given its number.

@@ -77,8 +77,6 @@ impl<S: Simd> Place<S> {
                 matrix.release(first + rows.start..first + rows.end);
             });
         }
-        // Reading a page maps its neighbours too, some of which an earlier task had let go of.
-        matrix.release(0..matrix.rows());
         fault.into_inner().map_or(Ok(()), |error| Err(error.into()))
     }
 }

@@ -236,7 +236,7 @@ pub struct AttentionSpec {
     pub rope: Option<Rope>,
     /// The mask.
     pub reach: Reach,
-    /// Keeps [its own](Keys::Own) keys, values and probabilities out of integer formats.
+    /// Keeps its keys, values and probabilities out of integer formats.
     pub sensitive: bool,
     /// With a [frame](CacheKind::Frame) cache, the position of each segment's one row, whatever its stream's is.
     pub position: Option<usize>,

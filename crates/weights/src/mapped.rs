@@ -54,13 +54,16 @@ impl MappedFile {
         Ok(())
     }
 
-    /// Stops counting the pages behind `bytes` as this process's memory.
+    /// Stops counting the pages behind `bytes` as this process's memory, and those that reading them mapped too.
     #[allow(unsafe_code)]
     #[cfg_attr(not(unix), allow(unused_variables))]
     pub(crate) fn release(&self, bytes: Range<usize>) {
         #[cfg(unix)]
         {
-            let (start, len) = (bytes.start, self[bytes].len());
+            // The system may map a whole huge page for one read.
+            const AROUND: usize = 2 << 20;
+            let start = bytes.start / AROUND * AROUND;
+            let len = self[start..bytes.end.next_multiple_of(AROUND).min(self.len())].len();
             // SAFETY: the range lies in a read-only map of a file, so dropped pages come back with the same bytes.
             // A refusal only leaves them resident.
             let _ = unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };

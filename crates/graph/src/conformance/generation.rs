@@ -76,7 +76,7 @@ pub fn quantiser(builder: &Builder, script: &mut Script) {
     let residual = input + code.embed(table.clone(), rows, rows);
     // The inputs lie from -1.5 to 2.5, so some are outside these two rows on either side.
     let summed = input.channels(3..14).embed(table, 1, 2);
-    script.batches(builder.program("quantiser", &[code, residual, summed]), width, 1);
+    script.batches(builder.program("quantiser", &[residual, summed]), width, 1);
 }
 
 pub fn pooling(builder: &Builder, script: &mut Script) {
