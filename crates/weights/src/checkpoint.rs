@@ -23,6 +23,31 @@ pub const SINGLE_FILE: &str = "model.safetensors";
 /// The file that lists the shards of a sharded checkpoint.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
+/// The files that may hold or list the weights in `folder`, in order of preference. A config can name its own, as
+/// CSM's does, whose `model.safetensors` is in another layout.
+pub fn weight_files(folder: &Path) -> Result<Vec<String>, Error> {
+    #[derive(serde::Deserialize)]
+    struct Config {
+        transformers_weights: Option<String>,
+    }
+    let path = folder.join("config.json");
+    let named = if path.exists() { read_json::<Config>(&path)?.transformers_weights } else { None };
+    if let Some(name) = named.as_ref().filter(|name| !is_inside(name)) {
+        return Err(Error::Damaged { path, cause: format!("the file {name:?} is outside its folder") });
+    }
+    // A model that is saved again may keep the key, but its weights take the usual names.
+    Ok(named.into_iter().chain([SINGLE_FILE, INDEX_FILE].map(String::from)).collect())
+}
+
+/// Whether `path` is a list of shards.
+pub fn is_index(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "json")
+}
+
+fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
 /// The shards that the index at `path` names. Each lies inside the index's own folder.
 pub fn shard_names(path: &Path) -> Result<BTreeSet<String>, Error> {
     #[derive(serde::Deserialize)]
@@ -30,7 +55,7 @@ pub fn shard_names(path: &Path) -> Result<BTreeSet<String>, Error> {
         weight_map: BTreeMap<String, String>,
     }
     let names: BTreeSet<String> = read_json::<Index>(path)?.weight_map.into_values().collect();
-    match names.iter().find(|name| !Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))) {
+    match names.iter().find(|name| !is_inside(name)) {
         Some(name) => Err(Error::Damaged { path: path.into(), cause: format!("shard {name:?} is outside its folder") }),
         None => Ok(names),
     }
@@ -68,13 +93,14 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self, Error> {
         if path.is_file() {
             let (metadata, entries) = gguf::open(path)?;
-            Ok(Self::new(Source { entries, metadata: Some(metadata), ..Source::default() }))
-        } else if path.join(SINGLE_FILE).exists() {
-            Self::safetensors([path.join(SINGLE_FILE)])
-        } else if path.join(INDEX_FILE).exists() {
-            Self::safetensors(shard_names(&path.join(INDEX_FILE))?.iter().map(|shard| path.join(shard)))
-        } else {
-            Err(Error::NoWeights(path.into()))
+            return Ok(Self::new(Source { entries, metadata: Some(metadata), ..Source::default() }));
+        }
+        match weight_files(path)?.iter().map(|name| path.join(name)).find(|file| file.exists()) {
+            Some(index) if is_index(&index) => {
+                Self::safetensors(shard_names(&index)?.iter().map(|shard| path.join(shard)))
+            }
+            Some(file) => Self::safetensors([file]),
+            None => Err(Error::NoWeights(path.into())),
         }
     }
 
@@ -197,6 +223,32 @@ mod tests {
             tensor.read(3, &mut row);
             assert_eq!(row, VALUES[3..]);
         }
+    }
+
+    #[test]
+    fn a_stack_of_each_float_type_reads_back_transposed() {
+        let folder = tempfile::tempdir().unwrap();
+        for dtype in [Dtype::F32, Dtype::F16, Dtype::BF16] {
+            save(&folder.path().join(SINGLE_FILE), "a", dtype);
+            let stored = Checkpoint::open(folder.path()).unwrap().get("a", &[2, 3]).unwrap();
+            assert_eq!(stored.reshaped(&[1, 2, 3]).transposed(0).to_vec(), [0, 3, 1, 4, 2, 5].map(|at| VALUES[at]));
+            assert_eq!(stored.reshaped(&[2, 1, 3]).transposed(1).to_vec(), VALUES[3..]);
+        }
+    }
+
+    #[test]
+    fn a_config_can_name_the_weights_inside_its_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = |file: &str| {
+            std::fs::write(folder.path().join("config.json"), format!(r#"{{"transformers_weights": "{file}"}}"#))
+                .unwrap();
+            Checkpoint::open(folder.path())
+        };
+        save(&folder.path().join(SINGLE_FILE), "usual", Dtype::F32);
+        save(&folder.path().join("shard"), "named", Dtype::F32);
+        std::fs::write(folder.path().join("own.json"), r#"{"weight_map": {"named": "shard"}}"#).unwrap();
+        assert!(open("own.json").unwrap().stores("named") && open("absent.json").unwrap().stores("usual"));
+        assert!(failure(open("../own.json")).contains("outside its folder"));
     }
 
     #[test]

@@ -96,6 +96,21 @@ impl Encoding {
         }
     }
 
+    /// Fills `out` with every `stride`th of the unquantised values in `data`, from index `start`.
+    pub(crate) fn read_column(self, data: &[u8], start: usize, stride: usize, out: &mut [f32]) {
+        fn gather<const N: usize>(bytes: &[u8], stride: usize, out: &mut [f32], widen: impl Fn([u8; N]) -> f32) {
+            let values = bytes.as_chunks().0;
+            out.iter_mut().enumerate().for_each(|(at, value)| *value = widen(values[at * stride]));
+        }
+        let bytes = &data[self.bytes(start)..];
+        match self {
+            Self::F32 => gather(bytes, stride, out, f32::from_le_bytes),
+            Self::BF16 => gather(bytes, stride, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Self::F16 => gather(bytes, stride, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            _ => unreachable!("{self:?} is read as blocks"),
+        }
+    }
+
     /// Fills `out` from block `first` of the quantised values in `data`.
     pub(crate) fn read_blocks(self, data: &[u8], first: usize, out: &mut [Block]) {
         match self {

@@ -14,7 +14,7 @@ mod tensor;
 use std::path::{Path, PathBuf};
 
 pub use block::{BLOCK, Block, Coding};
-pub use checkpoint::{Checkpoint, Entry, INDEX_FILE, SINGLE_FILE, shard_names};
+pub use checkpoint::{Checkpoint, Entry, INDEX_FILE, SINGLE_FILE, is_index, shard_names, weight_files};
 pub use gguf::{Metadata, gguf_parts, split_gguf_name};
 pub use tensor::Tensor;
 

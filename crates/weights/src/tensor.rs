@@ -8,10 +8,19 @@ type FillRow = dyn Fn(usize, &mut [f32]) + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Storage {
-    Mapped { file: Arc<MappedFile>, offset: usize, encoding: Encoding },
+    Mapped {
+        file: Arc<MappedFile>,
+        offset: usize,
+        encoding: Encoding,
+    },
     Seeded(Seeded),
     SeededBlocks(Seeded, Coding),
-    Computed { row_len: usize, row: Arc<FillRow> },
+    /// `source` is the one row of another tensor that all of these are spread over, if there is such a row.
+    Computed {
+        row_len: usize,
+        row: Arc<FillRow>,
+        source: Option<Arc<(Tensor, usize)>>,
+    },
 }
 
 /// A handle on a row-major array. Clones share the data, and tensors are equal when their names are.
@@ -40,7 +49,21 @@ impl Tensor {
     /// A tensor whose rows `row` computes when they are read. A tensor of one dimension is a single row.
     pub fn from_rows(name: &str, shape: &[usize], row: impl Fn(usize, &mut [f32]) + Send + Sync + 'static) -> Self {
         let row_len = shape.iter().skip(usize::from(shape.len() > 1)).product();
-        Self::new(name, shape, Storage::Computed { row_len, row: Arc::new(row) })
+        Self::new(name, shape, Storage::Computed { row_len, row: Arc::new(row), source: None })
+    }
+
+    /// Matrix `index` of a stack of them, transposed. Neighbouring rows share cache lines, so read them in order.
+    pub fn transposed(&self, index: usize) -> Self {
+        let &[_, rows, columns] = self.shape() else { panic!("{self:?} is not a stack of matrices") };
+        let (stack, first) = (self.clone(), index * rows * columns);
+        let row = Arc::new(move |column: usize, out: &mut [f32]| match &stack.storage {
+            Storage::Mapped { file, offset, encoding } if encoding.coding().is_none() => {
+                encoding.read_column(&file[*offset..], first + column, columns, out);
+            }
+            _ => out.chunks_mut(1).enumerate().for_each(|(row, out)| stack.read(first + row * columns + column, out)),
+        });
+        let storage = Storage::Computed { row_len: rows, row, source: Some(Arc::new((self.clone(), index))) };
+        Self::new(&format!("{}.{index}", self.name), &[columns, rows], storage)
     }
 
     /// The same values under another `shape`.
@@ -99,7 +122,7 @@ impl Tensor {
             Storage::Seeded(seeded) | Storage::SeededBlocks(seeded, _) => {
                 out.iter_mut().zip(start..).for_each(|(value, at)| *value = seeded.value(at));
             }
-            Storage::Computed { row_len, row } => {
+            Storage::Computed { row_len, row, .. } => {
                 let whole_rows = start.is_multiple_of(*row_len) && out.len().is_multiple_of(*row_len);
                 if whole_rows {
                     out.chunks_mut(*row_len).zip(start / row_len..).for_each(|(out, index)| row(index, out));
@@ -138,6 +161,10 @@ impl Tensor {
     }
 
     fn stored(&self, rows: Range<usize>) -> Option<(&MappedFile, Range<usize>)> {
+        if let Storage::Computed { source: Some(source), .. } = &self.storage {
+            // Each row touches every page, so no pages belong to only some of them.
+            return source.0.stored(source.1..source.1 + 1).filter(|_| rows.len() == self.shape[0]);
+        }
         let Storage::Mapped { file, offset, encoding } = &self.storage else { return None };
         let position = |row| offset + encoding.bytes(row * self.row_len());
         Some((file, position(rows.start)..position(rows.end)))
