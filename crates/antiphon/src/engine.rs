@@ -1,6 +1,10 @@
 //! Settings that apply to every model, and the way to load one.
 
-use std::{num::NonZero, path::PathBuf, sync::Arc};
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use antiphon_hub::Hub;
 use antiphon_models::Family;
@@ -24,12 +28,12 @@ const DEFAULT_THREADS: usize = 16;
 /// its environment variables.
 #[derive(Clone)]
 pub struct Engine {
-    device: Device,
+    pub(crate) device: Device,
     pub(crate) precision: Precision,
     pub(crate) threads: usize,
     pub(crate) memory_budget: Option<u64>,
     pub(crate) context: Option<usize>,
-    random_weights: bool,
+    pub(crate) random_weights: bool,
     hub: Hub,
     on_download: Arc<dyn Fn(Download) + Send + Sync>,
 }
@@ -92,8 +96,7 @@ impl Engine {
     pub fn transcriber(&self, model: &str) -> Result<Transcriber, Error> {
         let (device, folder) = self.prepare(model, Job::Transcribe)?;
         let family = Family::of(&folder)?;
-        let checkpoint = if self.random_weights { Checkpoint::random(0) } else { Checkpoint::open(&folder)? };
-        let recognizer = family.recognizer(&folder, &checkpoint)?;
+        let recognizer = family.recognizer(&folder, &self.checkpoint(&folder)?)?;
         let vocabulary = if self.random_weights { Vocabulary::default() } else { Vocabulary::read(&folder)? };
         Transcriber::new(recognizer, vocabulary, device, self.precision, self.threads)
     }
@@ -101,9 +104,7 @@ impl Engine {
     /// Loads a language model, downloading it first if need be.
     pub fn chat_model(&self, model: &str) -> Result<ChatModel, Error> {
         let (device, path) = self.prepare(model, Job::Chat)?;
-        let checkpoint =
-            if self.random_weights && path.is_dir() { Checkpoint::random(0) } else { Checkpoint::open(&path)? };
-        ChatModel::load(self, &path, &checkpoint, device)
+        ChatModel::load(self, &path, &self.checkpoint(&path)?, device)
     }
 
     /// Downloads the newest revision of a model, and returns its folder or GGUF file.
@@ -122,23 +123,25 @@ impl Engine {
     }
 
     /// The device and the model's files. The checks come first, so that a mistake costs no large download.
-    fn prepare(&self, model: &str, job: Job) -> Result<(DeviceInfo, PathBuf), Error> {
+    pub(crate) fn prepare(&self, model: &str, job: Job) -> Result<(DeviceInfo, PathBuf), Error> {
         if !(1..=MAX_THREADS).contains(&self.threads) {
             return Err(Error::Options(format!("threads must be from 1 to {MAX_THREADS}, not {}", self.threads)));
         }
         let (device, path) = (self.device.find()?, self.locate(model, Need::Configs)?);
-        let family = Family::of(&path)?;
-        if family.is_language_model() != (job == Job::Chat) {
-            return Err(family.wrong_job(&path).into());
-        }
+        catalog::check_job(&path, job)?;
         Ok((device, if self.random_weights { path } else { self.locate(model, Need::Everything)? }))
+    }
+
+    /// The weights in a folder or file, or random ones in place of a folder's.
+    pub(crate) fn checkpoint(&self, path: &Path) -> Result<Checkpoint, Error> {
+        Ok(if self.random_weights && path.is_dir() { Checkpoint::random(0) } else { Checkpoint::open(path)? })
     }
 
     pub(crate) fn locate_adapter(&self, adapter: &str) -> Result<PathBuf, Error> {
         catalog::locate_adapter(&self.hub, adapter, &*self.on_download)
     }
 
-    fn locate(&self, model: &str, need: Need) -> Result<PathBuf, Error> {
+    pub(crate) fn locate(&self, model: &str, need: Need) -> Result<PathBuf, Error> {
         catalog::locate(&self.hub, model, need, &*self.on_download)
     }
 }

@@ -44,7 +44,10 @@ impl From<antiphon_weights::Error> for Error {
 
 impl From<antiphon_models::Error> for Error {
     fn from(error: antiphon_models::Error) -> Self {
-        Self::Model(error.to_string())
+        match error {
+            antiphon_models::Error::Request(cause) => Self::Options(cause),
+            error => Self::Model(error.to_string()),
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! What is in a model's files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use antiphon_models::{Family, LanguageModel};
+use antiphon_models::{CODEC_FOLDER, CodecModel, Family, LanguageModel, SpeakerEncoder, VoiceModel};
 use antiphon_weights::Checkpoint;
 
 use crate::{Error, catalog::Job, transcribe::language_codes};
@@ -19,11 +19,14 @@ pub struct ModelInfo {
     pub job: Job,
     /// The most tokens in a conversation, if it chats.
     pub context: Option<usize>,
-    /// The codes that [`TranscribeOptions::language`](crate::TranscribeOptions::language) accepts.
+    /// The codes that [`TranscribeOptions::language`](crate::TranscribeOptions::language) accepts, or the names of the
+    /// languages that it can be told to speak.
     pub languages: Vec<String>,
+    /// Its preset voices, the default first.
+    pub voices: Vec<String>,
     /// Whether it can translate into English.
     pub translates: bool,
-    /// Everything in its checkpoint, by name.
+    /// Everything in its checkpoint, by name. Those of a codec in a subfolder follow, after that folder's name.
     pub tensors: Vec<TensorInfo>,
 }
 
@@ -44,20 +47,59 @@ pub struct TensorInfo {
 impl ModelInfo {
     pub(crate) fn read(path: PathBuf) -> Result<Self, Error> {
         let (family, checkpoint) = (Family::of(&path)?, Checkpoint::open(&path)?);
-        let (job, context, languages, translates) = if family.is_language_model() {
-            (Job::Chat, Some(LanguageModel::describe(&path, &checkpoint)?.context), Vec::new(), false)
-        } else {
-            let model = family.recognizer(&path, &checkpoint)?;
-            let languages = language_codes(&model).into_iter().map(String::from).collect();
-            (Job::Transcribe, None, languages, model.prompts.is_some_and(|prompts| prompts.translate.is_some()))
+        let mut info = Self {
+            path: path.clone(),
+            family: family.name(),
+            job: Job::of(family),
+            context: None,
+            languages: Vec::new(),
+            voices: Vec::new(),
+            translates: false,
+            tensors: Vec::new(),
         };
+        match info.job {
+            Job::Transcribe => {
+                let model = family.recognizer(&path, &checkpoint)?;
+                info.languages = language_codes(&model).into_iter().map(String::from).collect();
+                info.translates = model.prompts.is_some_and(|prompts| prompts.translate.is_some());
+            }
+            Job::Chat => info.context = Some(LanguageModel::describe(&path, &checkpoint)?.context),
+            Job::Codec => describe_codec(&path, &checkpoint)?,
+            Job::Speak => {
+                let abilities = VoiceModel::describe(&path, &checkpoint)?.abilities;
+                if abilities.speaker_vector.is_some() {
+                    SpeakerEncoder::describe(&path, &checkpoint)?;
+                }
+                (info.languages, info.voices) = (abilities.languages, abilities.speakers);
+                if family == Family::Csm {
+                    describe_codec(&path, &checkpoint)?;
+                }
+            }
+        }
+        info.list(&checkpoint, "");
+        if family == Family::Qwen3Tts {
+            let folder = path.join(CODEC_FOLDER);
+            let codec = Checkpoint::open(&folder)?;
+            describe_codec(&folder, &codec)?;
+            info.list(&codec, &format!("{CODEC_FOLDER}/"));
+        }
+        Ok(info)
+    }
+
+    fn list(&mut self, checkpoint: &Checkpoint, prefix: &str) {
         let used = checkpoint.requested();
-        let tensors = checkpoint.entries().iter().map(|(name, entry)| TensorInfo {
-            name: name.clone(),
+        self.tensors.extend(checkpoint.entries().iter().map(|(name, entry)| TensorInfo {
+            name: format!("{prefix}{name}"),
             shape: entry.shape.clone(),
             dtype: entry.dtype.clone(),
             used: used.contains_key(name),
-        });
-        Ok(Self { path, family: family.name(), job, context, languages, translates, tensors: tensors.collect() })
+        }));
     }
+}
+
+fn describe_codec(folder: &Path, checkpoint: &Checkpoint) -> Result<(), Error> {
+    let codec = CodecModel::read(folder)?;
+    codec.encoder(checkpoint, codec.codebooks)?;
+    codec.decoder(checkpoint)?;
+    Ok(())
 }

@@ -67,10 +67,9 @@ pub fn inspect(model: &str, list_tensors: bool) -> Result<ExitCode> {
         (if info.path.is_dir() { "folder" } else { "file" }, info.path.display().to_string()),
         ("family", info.family.into()),
         ("jobs", format!("{}{}", info.job, if info.translates { ", translate" } else { "" })),
-        match info.context {
-            Some(tokens) => ("context", format!("{} tokens", HumanCount(tokens as u64))),
-            None => ("languages", info.languages.join(" ")),
-        },
+        ("context", info.context.map(|tokens| format!("{} tokens", HumanCount(tokens as u64))).unwrap_or_default()),
+        ("languages", info.languages.join(" ")),
+        ("voices", info.voices.join(" ")),
         (
             "parameters",
             HumanCount(used().map(|tensor| tensor.shape.iter().product::<usize>() as u64).sum()).to_string(),
@@ -78,7 +77,8 @@ pub fn inspect(model: &str, list_tensors: bool) -> Result<ExitCode> {
         ("stored as", Vec::from_iter(types).join(", ")),
         ("tensors", format!("{} used, {} unused", used().count(), info.tensors.len() - used().count())),
     ];
-    table(&rows.map(|(key, value)| [key.into(), value]))?;
+    let known = rows.into_iter().filter(|(_, value)| !value.is_empty());
+    table(&Vec::from_iter(known.map(|(key, value)| [key.into(), value])))?;
     let tensors = info.tensors.iter().filter(|_| list_tensors).map(|tensor| {
         let note = if tensor.used { "" } else { "unused" };
         [tensor.name.escape_debug().to_string(), format!("{:?}", tensor.shape), tensor.dtype.clone(), note.into()]

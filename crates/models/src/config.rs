@@ -28,10 +28,29 @@ pub enum Family {
     Qwen35,
     /// Qwen3.5 with experts.
     Qwen35Moe,
+    /// Sesame's CSM.
+    Csm,
+    /// Qwen3-TTS at 12 Hz.
+    Qwen3Tts,
+    /// Kyutai's codec.
+    Mimi,
+    /// The codec of Qwen3-TTS.
+    Qwen3TtsCodec,
 }
 
 impl Family {
-    const ALL: [Self; 6] = [Self::Moonshine, Self::Whisper, Self::Llama, Self::Qwen3, Self::Qwen35, Self::Qwen35Moe];
+    const ALL: [Self; 10] = [
+        Self::Moonshine,
+        Self::Whisper,
+        Self::Llama,
+        Self::Qwen3,
+        Self::Qwen35,
+        Self::Qwen35Moe,
+        Self::Csm,
+        Self::Qwen3Tts,
+        Self::Mimi,
+        Self::Qwen3TtsCodec,
+    ];
     /// The families that GGUF files can hold, with their names there.
     const IN_GGUF: [(Self, &str); 4] =
         [(Self::Llama, "llama"), (Self::Qwen3, "qwen3"), (Self::Qwen35, "qwen35"), (Self::Qwen35Moe, "qwen35moe")];
@@ -76,12 +95,26 @@ impl Family {
             Self::Qwen3 => "qwen3",
             Self::Qwen35 => "qwen3_5",
             Self::Qwen35Moe => "qwen3_5_moe",
+            Self::Csm => "csm",
+            Self::Qwen3Tts => "qwen3_tts",
+            Self::Mimi => "mimi",
+            Self::Qwen3TtsCodec => "qwen3_tts_tokenizer_12hz",
         }
     }
 
-    /// Whether its models are [`LanguageModel`](crate::LanguageModel)s. The others are [`Recognizer`]s.
+    /// Whether its models are [`LanguageModel`](crate::LanguageModel)s.
     pub fn is_language_model(self) -> bool {
-        !matches!(self, Self::Moonshine | Self::Whisper)
+        matches!(self, Self::Llama | Self::Qwen3 | Self::Qwen35 | Self::Qwen35Moe)
+    }
+
+    /// Whether its models are [`VoiceModel`](crate::VoiceModel)s.
+    pub fn is_voice(self) -> bool {
+        matches!(self, Self::Csm | Self::Qwen3Tts)
+    }
+
+    /// Whether its models only turn sound into codes and back.
+    pub fn is_codec(self) -> bool {
+        matches!(self, Self::Mimi | Self::Qwen3TtsCodec)
     }
 
     /// Whether it is Qwen3.5, with or without experts.
@@ -99,13 +132,18 @@ impl Family {
         match self {
             Self::Moonshine => moonshine::describe(folder, checkpoint),
             Self::Whisper => whisper::describe(folder, checkpoint),
-            _ => Err(self.wrong_job(folder)),
+            _ => Err(self.wrong_job(folder, "transcribe")),
         }
     }
 
-    /// The error for using the model at `path` for the job that it does not do.
-    pub fn wrong_job(self, path: &Path) -> Error {
-        let (does, cannot) = if self.is_language_model() { ("chats", "transcribe") } else { ("transcribes", "chat") };
+    /// The error for using the model at `path` for a job that it `cannot` do.
+    pub fn wrong_job(self, path: &Path, cannot: &str) -> Error {
+        let does = match self {
+            _ if self.is_language_model() => "chats",
+            _ if self.is_voice() => "speaks",
+            _ if self.is_codec() => "encodes and decodes sound",
+            _ => "transcribes",
+        };
         Error::Unsupported { path: path.into(), cause: format!("a {} model {does}; it cannot {cannot}", self.name()) }
     }
 }

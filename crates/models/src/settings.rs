@@ -37,6 +37,11 @@ impl Settings {
         Ok(Self { values: read_json(&path)?, prefix: String::new(), path })
     }
 
+    /// The settings of a file that need not exist.
+    pub fn read_or_empty(path: PathBuf) -> Result<Self, Error> {
+        if path.exists() { Self::read(path) } else { Ok(Self { values: Map::new(), prefix: String::new(), path }) }
+    }
+
     pub fn from_gguf(path: &Path, metadata: &Metadata, prefix: String) -> Self {
         Self { path: path.into(), values: metadata.section(&prefix), prefix }
     }
@@ -48,6 +53,10 @@ impl Settings {
             prefix: format!("{}{key}.", self.prefix),
             values,
         }))
+    }
+
+    pub fn need_section(&self, key: &str) -> Result<Self, Error> {
+        self.section(key)?.ok_or_else(|| self.error(format!("it has no {}{key}", self.prefix)))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {

@@ -1,9 +1,15 @@
 //! The models that have short names.
 
+use antiphon_models::Family;
+
 /// The model that transcribes files unless another is named: the smallest that does well in many languages.
 pub const DEFAULT_TRANSCRIPTION_MODEL: &str = "whisper-base";
 /// The model that chats unless another is named.
 pub const DEFAULT_CHAT_MODEL: &str = "qwen3.5-0.8b";
+/// The model that speaks unless another is named.
+pub const DEFAULT_SPEECH_MODEL: &str = "qwen3-tts-0.6b";
+/// The codec that is used unless another is named.
+pub const DEFAULT_CODEC_MODEL: &str = "mimi";
 
 /// What a model does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -14,6 +20,21 @@ pub enum Job {
     Transcribe,
     /// It replies to text.
     Chat,
+    /// It turns text into speech.
+    Speak,
+    /// It turns sound into codes, and codes into sound.
+    Codec,
+}
+
+impl Job {
+    pub(crate) fn of(family: Family) -> Self {
+        match family {
+            _ if family.is_language_model() => Self::Chat,
+            _ if family.is_voice() => Self::Speak,
+            _ if family.is_codec() => Self::Codec,
+            _ => Self::Transcribe,
+        }
+    }
 }
 
 /// A model with a short name.
@@ -61,4 +82,11 @@ pub const KNOWN_MODELS: &[KnownModel] = &[
     known("qwen3.5-9b", "Qwen/Qwen3.5-9B", Job::Chat, "many", 19_320, "Apache-2.0"),
     known("qwen3.5-35b-a3b", "Qwen/Qwen3.5-35B-A3B", Job::Chat, "many", 71_920, "Apache-2.0"),
     known("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", Job::Chat, "English", 271, "Apache-2.0"),
+    known("qwen3-tts-0.6b", "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice", Job::Speak, "10", 2500, "Apache-2.0"),
+    known("qwen3-tts-0.6b-base", "Qwen/Qwen3-TTS-12Hz-0.6B-Base", Job::Speak, "10", 2520, "Apache-2.0"),
+    known("qwen3-tts-1.7b", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", Job::Speak, "10", 4520, "Apache-2.0"),
+    known("qwen3-tts-1.7b-base", "Qwen/Qwen3-TTS-12Hz-1.7B-Base", Job::Speak, "10", 4540, "Apache-2.0"),
+    known("qwen3-tts-1.7b-design", "Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign", Job::Speak, "10", 4520, "Apache-2.0"),
+    known("csm-1b", "sesame/csm-1b", Job::Speak, "English", 7150, "Apache-2.0"),
+    known("mimi", "kyutai/mimi", Job::Codec, "any", 385, "CC-BY-4.0"),
 ];

@@ -8,16 +8,20 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use antiphon_hub::{Hub, Progress, Repo};
-use antiphon_models::{ADAPTER_FILES, CONFIG_FILE, Family, GENERATION_FILE};
+use antiphon_models::{ADAPTER_FILES, CODEC_FOLDER, CONFIG_FILE, Family, GENERATION_FILE};
 use antiphon_text::VOCABULARY_FILES;
-use antiphon_weights::{INDEX_FILE, SINGLE_FILE, shard_names};
-pub use known::{DEFAULT_CHAT_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Job, KNOWN_MODELS, KnownModel};
+use antiphon_weights::{SINGLE_FILE, is_index, shard_names, weight_files};
+pub use known::{
+    DEFAULT_CHAT_MODEL, DEFAULT_CODEC_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Job, KNOWN_MODELS,
+    KnownModel,
+};
 
 use crate::Error;
 
-/// What a language model's tokenizer and template use if they are there.
-const OPTIONAL_CHAT_FILES: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
-/// What a language model needs beside a vocabulary that is not a whole tokenizer.
+/// What a tokenizer and a chat template use if they are there.
+const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// What a tokenizer needs beside a vocabulary that is not a whole tokenizer.
 const MERGES_FILE: &str = "merges.txt";
 
 /// How far the download of one file has come.
@@ -70,14 +74,29 @@ fn source<'a>(hub: &Hub, model: &'a str) -> Result<Source<'a>, Error> {
     Err(Error::Model(cause))
 }
 
+/// Refuses the model at `path` if it does not do `job`, and names those that do.
+pub(crate) fn check_job(path: &Path, job: Job) -> Result<(), Error> {
+    let family = Family::of(path)?;
+    if Job::of(family) == job {
+        return Ok(());
+    }
+    let able: Vec<_> = KNOWN_MODELS.iter().filter(|known| known.job == job).map(|known| known.alias).collect();
+    let cannot = if job == Job::Codec { "serve as a codec".into() } else { job.to_string() };
+    Err(Error::Model(format!("{} (use {})", family.wrong_job(path, &cannot), able.join(", "))))
+}
+
 /// Whether the weights of `model` are on this machine.
 pub(crate) fn is_downloaded(hub: &Hub, model: &str) -> bool {
     let has_all = |repo: &Repo, names: Vec<String>| names.iter().all(|name| repo.cached(name).is_some());
     match source(hub, model) {
         Ok(Source::Local) => true,
         Ok(Source::Folder(repo)) => {
-            let shards = repo.cached(INDEX_FILE).and_then(|index| shard_names(&index).ok());
-            repo.cached(SINGLE_FILE).is_some() || shards.is_some_and(|names| has_all(&repo, Vec::from_iter(names)))
+            let Some(folder) = repo.cached(CONFIG_FILE).map(|config| config.with_file_name("")) else { return false };
+            let weights = weight_files(&folder).unwrap_or_default().iter().find_map(|name| repo.cached(name));
+            let has_shards = |index| shard_names(index).is_ok_and(|names| has_all(&repo, Vec::from_iter(names)));
+            let lacks_codec = Family::of(&folder).is_ok_and(|family| family == Family::Qwen3Tts)
+                && repo.cached(&in_codec_folder(SINGLE_FILE)).is_none();
+            weights.as_deref().is_some_and(|weights| !is_index(weights) || has_shards(weights)) && !lacks_codec
         }
         Ok(Source::Gguf(repo, wanted)) => {
             quantisation::parts(&repo.cached_files(), wanted).is_some_and(|names| has_all(&repo, names))
@@ -111,6 +130,10 @@ pub(crate) fn locate_adapter(hub: &Hub, name: &str, report: &dyn Fn(Download)) -
     let fetcher = Fetcher { repo: hub.repo(name)?, name, report };
     let folder = fetcher.first_of(&[config])?.with_file_name("");
     fetcher.first_of(&[weights]).map(|_| folder)
+}
+
+fn in_codec_folder(file: &str) -> String {
+    format!("{CODEC_FOLDER}/{file}")
 }
 
 fn forward(report: &dyn Fn(Download)) -> impl FnMut(Progress) {
@@ -151,24 +174,46 @@ impl Fetcher<'_> {
         let family = Family::of(&folder)?;
         if family.reads_generation_file() {
             self.first_of(&[GENERATION_FILE])?;
-        } else if family.is_language_model() {
+        } else if family.is_language_model() || family.is_voice() {
             self.optional(GENERATION_FILE)?;
+        }
+        if family == Family::Qwen3Tts {
+            self.first_of(&[&in_codec_folder(CONFIG_FILE)])?;
         }
         if need == Need::Configs {
             return Ok(folder);
         }
-        let vocabulary = self.first_of(&VOCABULARY_FILES)?;
-        if family.is_language_model() {
-            OPTIONAL_CHAT_FILES.into_iter().try_for_each(|file| self.optional(file))?;
-            if !vocabulary.ends_with(VOCABULARY_FILES[0]) {
-                self.first_of(&[MERGES_FILE])?;
-            }
+        match Job::of(family) {
+            Job::Transcribe => self.first_of(&VOCABULARY_FILES).map(drop)?,
+            Job::Chat => self.tokenizer().and_then(|()| self.optional(TEMPLATE_FILE))?,
+            Job::Speak => self.tokenizer()?,
+            Job::Codec => {}
         }
-        let weights = self.first_of(&[SINGLE_FILE, INDEX_FILE])?;
-        if weights.ends_with(INDEX_FILE) {
-            shard_names(&weights)?.iter().try_for_each(|shard| self.first_of(&[shard]).map(drop))?;
+        self.weights(&weight_files(&folder)?)?;
+        if family == Family::Qwen3Tts {
+            self.first_of(&[&in_codec_folder(SINGLE_FILE)])?;
         }
         Ok(folder)
+    }
+
+    fn tokenizer(&self) -> Result<(), Error> {
+        if !self.first_of(&VOCABULARY_FILES)?.ends_with(VOCABULARY_FILES[0]) {
+            self.first_of(&[MERGES_FILE])?;
+        }
+        self.optional(TOKENIZER_CONFIG_FILE)
+    }
+
+    /// The first of `files` that the repository has, and its shards if it lists any.
+    fn weights(&self, files: &[String]) -> Result<(), Error> {
+        // What a config names wins even over a file that is already here, which may be in another layout.
+        if files[0] != SINGLE_FILE {
+            self.optional(&files[0])?;
+        }
+        let weights = self.first_of(&Vec::from_iter(files.iter().map(String::as_str)))?;
+        if is_index(&weights) {
+            shard_names(&weights)?.iter().try_for_each(|shard| self.first_of(&[shard]).map(drop))?;
+        }
+        Ok(())
     }
 
     /// The first part of the GGUF file in the `wanted` quantisation.

@@ -16,9 +16,17 @@ struct Fixture {
 
 impl Fixture {
     fn new(files: &[&str]) -> Self {
+        Self::with_config(r#"{"model_type": "llama"}"#, files)
+    }
+
+    /// An index lists the one shard `shard`.
+    fn with_config(config: &str, files: &[&str]) -> Self {
         let server = Server::start();
-        let contents =
-            |file| if file == CONFIG_FILE { &br#"{"model_type": "llama"}"#[..] } else { str::as_bytes(file) };
+        let contents = |file| match file {
+            CONFIG_FILE => config.as_bytes(),
+            _ if file.ends_with("index.json") => br#"{"weight_map": {"a": "shard"}}"#,
+            _ => str::as_bytes(file),
+        };
         server.push(&"1".repeat(40), &files.iter().map(|&file| (file, contents(file))).collect::<Vec<_>>());
         Self { server, cache: tempfile::tempdir().unwrap() }
     }
@@ -84,6 +92,44 @@ fn a_chat_model_fetches_the_optional_files_that_exist() {
         let folder = fixture.locate("o/m", false).unwrap();
         assert_eq!(fixture.cached(), files);
         assert_eq!(fixture.locate("o/m", true), Ok(folder));
+    }
+}
+
+#[test]
+fn speech_models_and_codecs_fetch_only_the_files_that_they_read() {
+    let csm = r#"{"model_type": "csm", "transformers_weights": "own.index.json"}"#;
+    let [codec_config, codec_weights] = [CONFIG_FILE, SINGLE_FILE].map(in_codec_folder);
+    let qwen = [MERGES_FILE, SINGLE_FILE, &codec_config, &codec_weights, TOKENIZER_CONFIG_FILE, "vocab.json"];
+    for (config, needed, others) in [
+        (csm, &[GENERATION_FILE, "own.index.json", "shard", "tokenizer.json"][..], &[SINGLE_FILE, "ckpt.pt"][..]),
+        (csm, &[SINGLE_FILE, "tokenizer.json"], &[TEMPLATE_FILE]),
+        (r#"{"model_type": "qwen3_tts"}"#, &qwen, &["README.md"]),
+        (r#"{"model_type": "mimi"}"#, &[SINGLE_FILE], &["preprocessor_config.json"]),
+    ] {
+        let needed = [&[CONFIG_FILE], needed].concat();
+        let fixture = Fixture::with_config(config, &[&needed, others].concat());
+        locate(&fixture.hub(false), "o/m", Need::Configs, &|_| {}).unwrap();
+        assert!(fixture.cached().iter().all(|file| file.ends_with(CONFIG_FILE)), "{config}");
+        assert!(!is_downloaded(&fixture.hub(true), "o/m"));
+        let folder = fixture.locate("o/m", false).unwrap();
+        assert_eq!(fixture.cached(), needed);
+        assert!(is_downloaded(&fixture.hub(true), "o/m"));
+        assert_eq!(fixture.locate("o/m", true), Ok(folder));
+    }
+}
+
+#[test]
+fn the_wrong_job_names_the_models_that_can_do_it() {
+    let folder = tempfile::tempdir().unwrap();
+    for (family, job, expected) in [
+        ("whisper", Job::Speak, "transcribes; it cannot speak (use qwen3-tts-0.6b, "),
+        ("csm", Job::Chat, "speaks; it cannot chat (use qwen3.5-0.8b, "),
+        ("mimi", Job::Transcribe, "it cannot transcribe (use moonshine-tiny, "),
+        ("llama", Job::Codec, "chats; it cannot serve as a codec (use mimi)"),
+    ] {
+        std::fs::write(folder.path().join(CONFIG_FILE), format!(r#"{{"model_type": "{family}"}}"#)).unwrap();
+        let error = check_job(folder.path(), job).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
     }
 }
 

@@ -75,14 +75,24 @@ impl Attention {
 
     /// Each row attends to itself and to the earlier rows of its stream.
     pub fn causal<'b>(&self, module: &Module<'b>, x: Value<'b>) -> Value<'b> {
+        self.appending(module, x, module.builder().cache(CacheKind::Growing, self.spec.heads), None)
+    }
+
+    /// Causal attention over `cache`. With a frame cache, each segment has one row, which stands at `position`.
+    pub fn appending<'b>(
+        &self,
+        module: &Module<'b>,
+        x: Value<'b>,
+        cache: CacheId,
+        position: Option<usize>,
+    ) -> Value<'b> {
         let query = if self.gated { self.query_or_gate(module, x, 0) } else { self.query(module, x) };
         let gate = self.gated.then(|| self.query_or_gate(module, x, 1));
         let (keys, values) = self.keys_and_values(module, x);
         let norms = self
             .head_norm
             .map(|norm| ["q_norm", "k_norm"].map(|name| norm.affine(&module.at(name), self.spec.heads.dim)));
-        let cache = module.builder().cache(CacheKind::Growing, self.spec.heads);
-        let spec = AttentionSpec { reach: Reach::CAUSAL, ..self.spec.clone() };
+        let spec = AttentionSpec { reach: Reach::CAUSAL, position, ..self.spec.clone() };
         self.project(
             module,
             module.attend_with(query, Keys::Appended(keys, values, cache), &spec, norms, gate),

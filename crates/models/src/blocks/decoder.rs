@@ -1,6 +1,6 @@
 //! The pre-norm layers of Llama, Qwen3 and Qwen3.5, from embeddings to final hidden states.
 
-use antiphon_graph::{Bias, Module, Routes, Value};
+use antiphon_graph::{Bias, CacheId, Module, Routes, Value};
 
 use super::{Attention, DeltaNet, Experts, RmsNorm, gated_mlp};
 
@@ -32,6 +32,14 @@ pub struct Hidden<'b> {
     pub routes: Vec<Routes<'b>>,
 }
 
+/// Where a row stands in a frame of audio.
+#[derive(Clone, Copy)]
+pub struct FramePlace {
+    pub position: usize,
+    /// Whether its attention and feed-forward weights are its own, in child modules named by the position.
+    pub own_weights: bool,
+}
+
 impl Decoder {
     /// Everything in which rows read each other: all but the last feed-forward block and the final norm. The caller
     /// can drop the rows that it does not need before it calls [`finish`](Self::finish).
@@ -45,7 +53,7 @@ impl Decoder {
                 Mixer::Delta(delta) => delta.apply(&layer.at("linear_attn"), normed),
             };
             if index + 1 < self.mixers.len() {
-                self.feed(&layer, &mut hidden);
+                self.feed(&layer, layer.at("mlp"), &mut hidden);
             }
         }
         hidden
@@ -53,12 +61,27 @@ impl Decoder {
 
     /// The rest of the decoder after [`mix`](Self::mix).
     pub fn finish<'b>(&self, module: &Module<'b>, mut hidden: Hidden<'b>) -> Hidden<'b> {
-        self.feed(&module.at("layers").at(self.mixers.len() - 1), &mut hidden);
+        let layer = module.at("layers").at(self.mixers.len() - 1);
+        self.feed(&layer, layer.at("mlp"), &mut hidden);
         Hidden { rows: self.norm.apply(&module.at("norm"), hidden.rows), ..hidden }
     }
 
-    fn feed<'b>(&self, layer: &Module<'b>, hidden: &mut Hidden<'b>) {
-        let (mlp, normed) = (layer.at("mlp"), self.norm.apply(&layer.at("post_attention_layernorm"), hidden.rows));
+    /// One position of a frame through layers of attention, each with one of the frame `caches`. It leaves out the
+    /// final norm.
+    pub fn step<'b>(&self, module: &Module<'b>, row: Value<'b>, caches: &[CacheId], place: FramePlace) -> Value<'b> {
+        let mut hidden = Hidden { rows: row, routes: Vec::new() };
+        for (index, &cache) in caches.iter().enumerate() {
+            let (layer, x) = (module.at("layers").at(index), hidden.rows);
+            let part = |name| if place.own_weights { layer.at(name).at(place.position) } else { layer.at(name) };
+            let normed = self.norm.apply(&layer.at("input_layernorm"), x);
+            hidden.rows = x + self.attention.appending(&part("self_attn"), normed, cache, Some(place.position));
+            self.feed(&layer, part("mlp"), &mut hidden);
+        }
+        hidden.rows
+    }
+
+    fn feed<'b>(&self, layer: &Module<'b>, mlp: Module<'b>, hidden: &mut Hidden<'b>) {
+        let normed = self.norm.apply(&layer.at("post_attention_layernorm"), hidden.rows);
         let change = match self.feed_forward {
             FeedForward::Dense { inner, bias } => gated_mlp(&mlp, normed, inner, bias),
             FeedForward::Experts(experts) => {

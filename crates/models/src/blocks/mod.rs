@@ -3,15 +3,17 @@
 mod attention;
 mod decoder;
 mod delta;
+mod depth;
 mod experts;
 mod norm;
 
 use antiphon_graph::{Activation, Bias, Module, Value};
 pub use attention::{Attention, Cross};
-pub use decoder::{Decoder, FeedForward, Hidden, Mixer};
+pub use decoder::{Decoder, FeedForward, FramePlace, Hidden, Mixer};
 pub use delta::DeltaNet;
+pub use depth::{Depth, DepthPrograms, Entry, Head, Linear, Tables};
 pub use experts::{ExpertStorage, Experts, Projection};
-pub use norm::RmsNorm;
+pub use norm::{RmsNorm, converted};
 
 pub fn bias_if(present: bool) -> Bias {
     if present { Bias::Yes } else { Bias::No }

@@ -23,7 +23,7 @@ pub(super) const NESTED_PREFIX: &str = "model.language_model.";
 pub(super) fn read(folder: &Path, checkpoint: &Checkpoint) -> Result<(Config, Checkpoint), Error> {
     let family = Family::of(folder)?;
     if !family.is_language_model() {
-        return Err(family.wrong_job(folder));
+        return Err(family.wrong_job(folder, "chat"));
     }
     let outer = Settings::read(folder.join(CONFIG_FILE))?;
     let nested = outer.section("text_config")?;
@@ -78,6 +78,12 @@ fn end_tokens_in(settings: &Settings) -> Result<Vec<u32>, Error> {
         Some(Tokens::Several(tokens)) => tokens,
         None => Vec::new(),
     })
+}
+
+/// The Llama or Qwen3 stack that a part of another model's config describes.
+pub(crate) fn plain_decoder(settings: &Settings, family: Family) -> Result<Decoder, Error> {
+    settings.check(is_supported)?;
+    decoder(settings, family, &Checkpoint::default())
 }
 
 fn decoder(text: &Settings, family: Family, checkpoint: &Checkpoint) -> Result<Decoder, Error> {

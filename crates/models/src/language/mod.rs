@@ -12,6 +12,7 @@ use std::path::Path;
 
 use antiphon_graph::{Adapter, Bias, Builder, Graph, Index, Pairing, ProgramId, Rope};
 use antiphon_weights::Checkpoint;
+pub(crate) use folder::plain_decoder;
 pub use peft::ADAPTER_FILES;
 
 use crate::{
