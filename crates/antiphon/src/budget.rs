@@ -23,8 +23,11 @@ struct Needs {
     fixed: u64,
     /// One slot of the expert cache.
     slot: u64,
-    /// The routed experts of all layers, and the fewest slots that can work.
+    /// The routed experts of all layers.
     experts: u64,
+    /// Those of one layer. With fewer slots, a prompt goes in small chunks that each load their experts anew.
+    layer: u64,
+    /// The fewest slots that can work.
     least_slots: u64,
     /// One token of context.
     token: u64,
@@ -45,16 +48,14 @@ impl Needs {
         let states: usize = plan.states.iter().map(|state| 9 * state.state_len()).sum();
         // Caches grow by doubling, and are in f32 at most.
         let token: usize = plan.caches.iter().map(|cache| 2 * 2 * 4 * cache.heads.key_value * cache.heads.dim).sum();
+        let layers =
+            || plan.expert_groups.iter().flat_map(|group| group.first()).map(|id| plan.weights[id.0].experts as u64);
         Self {
             fixed: (dense + tables.sum::<usize>() + states + 4 * scratch_values(plan, rows)) as u64 + SLACK,
             slot: plan.expert_groups.iter().map(|group| group.iter().map(bytes).sum::<usize>()).max().unwrap_or(0)
                 as u64,
-            experts: plan
-                .expert_groups
-                .iter()
-                .flat_map(|group| group.first())
-                .map(|id| plan.weights[id.0].experts as u64)
-                .sum(),
+            experts: layers().sum(),
+            layer: layers().max().unwrap_or(0),
             least_slots: plan.experts_per_row() as u64,
             token: token.max(1) as u64,
         }
@@ -69,8 +70,9 @@ impl Needs {
         let least_context = context.min(LEAST_CONTEXT);
         let spare = room.checked_sub(self.total(self.least_slots, least_context));
         let spare = spare.ok_or(self.total(self.least_slots, least_context))?;
-        // Experts make it fast, so they get three quarters, and the context gets whatever they leave.
-        let for_context = (spare / 4).min((context - least_context) * self.token);
+        // Experts make it fast, so they get a layer's worth and three quarters of the rest. The context gets what is left.
+        let for_context = (spare.saturating_sub(self.layer.saturating_sub(self.least_slots) * self.slot) / 4)
+            .min((context - least_context) * self.token);
         let slots = self.experts.min(self.least_slots + (spare - for_context) / self.slot.max(1));
         Ok(((slots < self.experts).then_some(slots), context.min((room - self.total(slots, 0)) / self.token)))
     }
@@ -157,7 +159,14 @@ mod tests {
         for _ in 0..20_000 {
             let experts = rng.u64(..2) * rng.u64(8..300);
             let (slot, least_slots) = if experts == 0 { (0, 0) } else { (rng.u64(1..50_000), rng.u64(1..=8)) };
-            let needs = Needs { fixed: rng.u64(..1 << 20), slot, experts, least_slots, token: rng.u64(1..300) };
+            let needs = Needs {
+                fixed: rng.u64(..1 << 20),
+                slot,
+                experts,
+                layer: experts / 4,
+                least_slots,
+                token: rng.u64(1..300),
+            };
             let (room, wanted) = (rng.u64(..1 << 23), rng.u64(1..20_000));
             match needs.share(room, wanted) {
                 Ok((slots, context)) => {

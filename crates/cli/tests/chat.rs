@@ -113,6 +113,28 @@ fn a_schema_gives_valid_json_or_a_failure() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_model_of_three_times_the_budget_stays_within_it_and_says_the_same() {
+    const BUDGET_MIB: u64 = 128;
+    let home = Home::new();
+    let folder = home.0.path().join("large");
+    tiny::with_experts(&folder, "qwen3_5_moe", [256, 2048]);
+    assert!(fs::metadata(folder.join("model.safetensors")).unwrap().len() >= (3 * BUDGET_MIB) << 20);
+    let [resident, bounded] = [String::new(), format!(" --memory-budget {BUDGET_MIB}MiB")].map(|budget| {
+        let chat = "chat -m large --device cpu --precision f32 --threads 2 --seed 1 --max-tokens 200 --timings";
+        let run = home.run(&format!("{chat}{budget}"), "Tell me a long story. ".repeat(5));
+        assert_eq!(run.status, 0, "{}", run.err);
+        (run.out, serde_json::from_str::<Value>(run.err.lines().last().unwrap()).unwrap())
+    });
+    let count = |timings: &Value, key: &str| timings[key].as_u64().unwrap();
+    assert_eq!(bounded.0, resident.0);
+    assert!(count(&resident.1, "peak_rss_mb") > 3 * BUDGET_MIB, "{}", resident.1);
+    assert!(count(&bounded.1, "peak_rss_mb") < BUDGET_MIB, "{}", bounded.1);
+    // The budget could hold 170 of the 512 experts at most, so some were evicted.
+    assert!(count(&bounded.1, "expert_misses") > 170 && count(&bounded.1, "expert_hits") > 0, "{}", bounded.1);
+}
+
+#[test]
 fn faults_are_one_line_that_names_the_cause() {
     let home = Home::new();
     home.write("nameless.json", r#"[{"name": "a"}, {"description": "b"}]"#);

@@ -21,7 +21,7 @@ fn save(path: &Path, tensors: Vec<(String, Vec<usize>, Vec<f32>)>) {
     fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
 }
 
-fn write(folder: &Path, family: &str, values: impl Fn(&str, &[usize]) -> Vec<f32>) {
+fn write(folder: &Path, family: &str, [experts, inner]: [usize; 2], values: impl Fn(&str, &[usize]) -> Vec<f32>) {
     fs::create_dir_all(folder).unwrap();
     let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("../text/tests/data/tiny");
     for file in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
@@ -32,7 +32,7 @@ fn write(folder: &Path, family: &str, values: impl Fn(&str, &[usize]) -> Vec<f32
         "num_hidden_layers": 2, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1,
         "head_dim": 32, "full_attention_interval": if family == "llama" { 1 } else { 2 }, "linear_num_key_heads": 1,
         "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
-        "linear_conv_kernel_dim": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "linear_conv_kernel_dim": 4, "num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": inner,
         "shared_expert_intermediate_size": 32,
     });
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
@@ -45,7 +45,12 @@ fn write(folder: &Path, family: &str, values: impl Fn(&str, &[usize]) -> Vec<f32
 
 /// `family` is `llama`, `qwen3_5` or `qwen3_5_moe`.
 pub fn random(folder: &Path, family: &str) {
-    write(folder, family, |name, shape| Tensor::seeded(1, name, shape).to_vec());
+    with_experts(folder, family, [4, 32]);
+}
+
+/// The same, with a given number of experts and their inner width.
+pub fn with_experts(folder: &Path, family: &str, experts: [usize; 2]) {
+    write(folder, family, experts, |name, shape| Tensor::seeded(1, name, shape).to_vec());
 }
 
 /// A model that replies with `script`, a token for each piece, whatever it is asked. Its layers do nothing, and its
@@ -56,7 +61,7 @@ pub fn scripted(folder: &Path, script: &[&str]) {
         let row = |token| (0..WIDTH).map(move |at| if channel(token) == Some(at) { 10.0 } else { 0.0 });
         (0..VOCABULARY).flat_map(row).collect()
     };
-    write(folder, "llama", |name, shape| match name {
+    write(folder, "llama", [4, 32], |name, shape| match name {
         "model.embed_tokens.weight" => table(&|token| Some(place(token).map_or(0, |place| place + 1))),
         "lm_head.weight" => table(&|token| place(token).or((token == TURN_END as usize).then_some(script.len()))),
         _ => vec![if shape.len() == 1 { 1.0 } else { 0.0 }; shape.iter().product()],
