@@ -14,16 +14,17 @@ use antiphon_weights::{Checkpoint, Tensor};
 
 #[test]
 fn every_instruction_set_and_precision_equals_the_interpreter() {
-    for set in InstructionSet::available() {
-        println!("checking {}", set.name());
-        for seed in 0..6 {
-            for precision in [Precision::F32, Precision::Bf16, Precision::Int8, Precision::Int4] {
-                for case in cases(seed) {
-                    let checked = case.check(precision, |plan| set.load(plan, precision, 1 + seed as usize % 4));
-                    checked.unwrap_or_else(|fault| panic!("{}: {fault}", set.name()));
-                }
+    let check = |set: InstructionSet, seed: u64| {
+        for precision in [Precision::F32, Precision::Bf16, Precision::Int8, Precision::Int4] {
+            for case in cases(seed) {
+                let checked = case.check(precision, |plan| set.load(plan, precision, 1 + seed as usize % 4));
+                checked.unwrap_or_else(|fault| panic!("{}: {fault}", set.name()));
             }
         }
+    };
+    for set in InstructionSet::available() {
+        println!("checking {}", set.name());
+        std::thread::scope(|scope| (0..6).for_each(|seed| _ = scope.spawn(move || check(set, seed))));
     }
 }
 
