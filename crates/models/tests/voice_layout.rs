@@ -18,7 +18,11 @@ fn released_configs(family: &str) -> Option<PathBuf> {
 }
 
 fn listed(folder: &Path, is_read: impl Fn(&str) -> bool) -> BTreeMap<String, Vec<usize>> {
-    let listing = fs::read_to_string(folder.join("tensors.tsv")).unwrap();
+    listed_in(&folder.join("tensors.tsv"), is_read)
+}
+
+fn listed_in(file: &Path, is_read: impl Fn(&str) -> bool) -> BTreeMap<String, Vec<usize>> {
+    let listing = fs::read_to_string(file).unwrap();
     let rows = listing.lines().skip(1).map(|line| line.split('\t').collect::<Vec<_>>()).filter(|row| is_read(row[0]));
     rows.map(|row| (row[0].to_string(), serde_json::from_str(row[1]).unwrap())).collect()
 }
@@ -65,4 +69,33 @@ fn a_depth_decoder_alone_asks_for_nothing_of_the_backbone_but_its_head() {
     DepthModel::describe(&folder, &checkpoint).unwrap();
     let expected = listed(&folder, |name| name.starts_with("depth_decoder.") || name == "lm_head.weight");
     assert_eq!(checkpoint.requested(), expected);
+}
+
+/// What both directions of `codec` ask for.
+fn requested(codec: &CodecModel) -> BTreeMap<String, Vec<usize>> {
+    let checkpoint = Checkpoint::random(0);
+    codec.encoder(&checkpoint, codec.codebooks).and(codec.decoder(&checkpoint)).unwrap();
+    assert_eq!((codec.entries, codec.frame_samples, codec.rate), (2048, 1920, 24_000));
+    checkpoint.requested()
+}
+
+#[test]
+fn mimi_asks_for_every_tensor_of_both_layouts_but_the_flags_from_training() {
+    let Some(folder) = released_configs("mimi") else { return };
+    for (codec, file) in
+        [(CodecModel::read(&folder).unwrap(), "tensors.tsv"), (CodecModel::moshi(), "tensors-moshi.tsv")]
+    {
+        assert_eq!(requested(&codec), listed_in(&folder.join(file), |name| !name.ends_with("initialized")), "{file}");
+    }
+}
+
+#[test]
+fn the_codec_of_qwen3_tts_asks_for_each_half_of_a_quantiser_that_it_runs_and_16_codebooks() {
+    let Some(folder) = released_configs("qwen3-tts/speech_tokenizer") else { return };
+    let is_spare = |name: &str| (15..31).any(|index| name.contains(&format!("_quantizer.layers.{index}.")));
+    let is_read = |name: &str| {
+        let other_half = if name.starts_with("encoder.") { "output_proj" } else { "input_proj" };
+        !(name.ends_with("initialized") || is_spare(name) || name.contains(".quantizer.") && name.contains(other_half))
+    };
+    assert_eq!(requested(&CodecModel::read(&folder).unwrap()), listed(&folder, is_read));
 }

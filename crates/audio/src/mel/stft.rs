@@ -39,3 +39,12 @@ impl Stft {
 pub(crate) fn periodic_hann(len: usize) -> Vec<f32> {
     (0..len).map(|n| (0.5 - 0.5 * (TAU * n as f64 / len as f64).cos()) as f32).collect()
 }
+
+/// The frame that starts `lead` before sample `at`, of `samples` zero-padded to `len` and then mirrored at both ends.
+pub(crate) fn mirrored<const WINDOW: usize>(samples: &[f32], len: usize, at: usize, lead: usize) -> [f32; WINDOW] {
+    let last = len - 1;
+    std::array::from_fn(|offset| {
+        let index = (at + offset).abs_diff(lead);
+        samples.get(last.abs_diff(last.abs_diff(index))).copied().unwrap_or(0.0)
+    })
+}

@@ -1,7 +1,7 @@
 use std::f32::consts::LOG10_E;
 
 use super::filterbank::Filterbank;
-use super::stft::{Stft, periodic_hann};
+use super::stft::{Stft, mirrored, periodic_hann};
 use crate::SPEECH_RATE;
 
 const WINDOW: usize = 400;
@@ -35,7 +35,7 @@ impl LogMel {
             let inside = centre.checked_sub(WINDOW / 2).and_then(|first| samples.get(first..first + WINDOW));
             let power = match inside {
                 Some(frame) => self.stft.power(frame),
-                None => self.stft.power(&edge_frame(samples, padded_len, centre)),
+                None => self.stft.power(&mirrored::<WINDOW>(samples, padded_len, centre, WINDOW / 2)),
             };
             out.extend(self.filterbank.apply(power));
         }
@@ -47,13 +47,4 @@ impl LogMel {
         sounding.iter_mut().for_each(|value| *value = scale(*value));
         out.resize(start + len, scale(0.0));
     }
-}
-
-/// A frame that overhangs `samples`, which are zero-padded to `padded_len` and then mirrored at both ends.
-fn edge_frame(samples: &[f32], padded_len: usize, centre: usize) -> [f32; WINDOW] {
-    let last = padded_len - 1;
-    std::array::from_fn(|offset| {
-        let index = (centre + offset).abs_diff(WINDOW / 2);
-        samples.get(last.abs_diff(last.abs_diff(index))).copied().unwrap_or(0.0)
-    })
 }
