@@ -3,12 +3,15 @@
 //! On the way in, a [`ChatFormat`] lays out [`Message`]s with the checkpoint's own template and encodes them as a
 //! [`Prompt`]. On the way out, a [`Vocabulary`] gives each token's bytes, and a [`ReplyParser`] sorts those into
 //! thinking, the answer and tool calls. A [`Constraint`] says which tokens keep an answer within a JSON schema.
+//!
+//! For a voice, a [`Splitter`] cuts text into the pieces that it says one at a time.
 
 mod format;
 mod message;
 mod python_json;
 mod reply;
 mod schema;
+mod speech;
 mod template;
 mod tokenizer;
 mod vocabulary;
@@ -17,6 +20,7 @@ pub use format::{ChatFormat, Prompt, Request, common_prefix};
 pub use message::{Message, Role, Tool, ToolCall};
 pub use reply::{CallStyle, Part, ReplyParser, Thinking};
 pub use schema::{Constraint, SchemaCompiler};
+pub use speech::{Splitter, spoken_length};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::{VOCABULARY_FILES, Vocabulary};
 

@@ -9,3 +9,4 @@ mod segmenter;
 mod signals;
 mod support;
 mod wav;
+mod writing;

@@ -7,7 +7,7 @@ pub(crate) mod folder;
 pub(crate) mod gguf;
 mod splitting;
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, path::Path};
 
 use aho_corasick::AhoCorasick;
 use serde_json::{Map, Value, json};
@@ -60,6 +60,11 @@ fn fault(cause: impl ToString) -> Error {
 }
 
 impl Tokenizer {
+    /// Reads a folder's `tokenizer.json`, or its `vocab.json` and `merges.txt`. It needs no chat template.
+    pub fn from_folder(folder: &Path) -> Result<Self, Error> {
+        Self::new(folder::describe(folder)?.ok_or_else(|| fault("its folder has no tokenizer.json or vocab.json"))?)
+    }
+
     pub(crate) fn new(description: Description) -> Result<Self, Error> {
         let Description { mut bpe, added, normalizer, pre_tokenizer, template, tool_template, .. } = description;
         let mut ids = bpe.vocab.values().chain(added.iter().map(|token| &token.id));

@@ -7,6 +7,7 @@
 mod prompts;
 mod replies;
 mod schemas;
+mod speech;
 mod tokenizers;
 
 use std::{
