@@ -10,20 +10,16 @@ Both sides derive each tensor from its name and a list of edits. Needs torch, tr
 import json
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from expectations import thinned
+from fixtures import DATA, ROUNDINGS, SEED, Json, edit, round_linears, tensor, write
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from seeded import seeded
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-Json = dict[str, Any]
-
-SEED = 7
 # More than one chunk of DeltaNet's chunked form.
 TOKENS = 80
 HEAD_COPY = "base_model.model.lm_head.base_layer.weight"
@@ -108,11 +104,6 @@ ADAPTERS: dict[str, Json] = {
 NORMS = ["layernorm.weight", "model.norm.weight"]
 
 
-def edit(suffix: str, gain: float = 1, shift: float = 0, **place: int) -> Json:
-    """Makes x into gain x + shift in the tensors whose names end in `suffix`, or in one `row` or `column` of them."""
-    return {"suffix": suffix, "gain": gain, "shift": shift} | place
-
-
 def edits_for(name: str, config: Json) -> list[Json]:
     # Heads that remember from one to a hundred tokens, and routers with clear preferences.
     edits = [edit("A_log", 8, -10), edit("dt_bias", 4), edit("mlp.gate.weight", 3)]
@@ -125,17 +116,6 @@ def edits_for(name: str, config: Json) -> list[Json]:
         # One channel inside an MLP is beyond the range of f16.
         edits += [edit("3.mlp.up_proj.weight", 2**17, row=500), edit("3.mlp.down_proj.weight", 2**-17, column=500)]
     return edits
-
-
-def tensor(name: str, shape: tuple[int, ...], edits: list[Json]) -> torch.Tensor:
-    values = torch.from_numpy(seeded(SEED, name, shape))
-    rows = values.view(-1, shape[-1])
-    for change in edits:
-        if name.endswith(change["suffix"]):
-            rows[change.get("row", slice(None)), change.get("column", slice(None))].mul_(change["gain"]).add_(
-                change["shift"]
-            )
-    return values
 
 
 def random_model(config: Json, edits: list[Json]) -> Any:
@@ -179,25 +159,8 @@ def per_expert_adapter(model: Any, text: torch.Tensor) -> Json:
     return {"config": config, "tensors": shapes, "logits": thinned(model(text).logits)}
 
 
-def int8(values: torch.Tensor, block: int) -> torch.Tensor:
-    blocks = values.reshape(-1, block)
-    scales = blocks.abs().amax(1, keepdim=True) / 127
-    return ((blocks / scales).round() * scales).reshape(values.shape)
-
-
-ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "bf16": lambda values: values.bfloat16().float(),
-    "int8": lambda values: int8(values, 32),
-    "int8 by row": lambda values: int8(values, values.shape[-1]),
-}
-
-
 def rounding_error(model: Any, rounding: str, text: torch.Tensor, exact: torch.Tensor) -> float:
-    """What it costs to round the weights and inputs of every linear layer, and nothing else."""
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.copy_(ROUNDINGS[rounding](layer.weight))
-            layer.register_forward_pre_hook(lambda _layer, inputs: ROUNDINGS[rounding](inputs[0]))
+    round_linears(model, rounding)
     return float(f"{(model(text).logits[0] - exact).norm() / exact.norm():.3g}")
 
 
@@ -243,18 +206,13 @@ def greedy_replies(repository: str) -> list[Json]:
     return replies
 
 
-def write(path: Path, value: Json | list[Json]) -> None:
-    path.write_text(json.dumps(value, separators=(",", ":")) + "\n")
-
-
 def main() -> None:
     if len(sys.argv) == 3:
         config = json.loads(Path(sys.argv[1]).read_text())
         return write(Path(sys.argv[2]), fixture("", config.get("text_config", config)))
-    data = Path(__file__).resolve().parent.parent / "crates/antiphon/tests/parity/data"
     for name, config in CONFIGS.items():
-        write(data / f"{name}.json", fixture(name, config))
-    write(data / "smollm2-135m.json", greedy_replies("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        write(DATA / f"{name}.json", fixture(name, config))
+    write(DATA / "smollm2-135m.json", greedy_replies("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use antiphon_cpu::InstructionSet;
-use antiphon_graph::{AdapterId, Call, Input, Interpreter, Outputs, Plan, Precision, ProgramId, Segment, Session};
+use antiphon_graph::{
+    AdapterId, Call, Graph, Input, Interpreter, Outputs, Plan, Precision, ProgramId, Segment, Session,
+};
 use antiphon_models::LanguageModel;
 
 pub enum Backend {
@@ -52,14 +54,18 @@ impl Backend {
     }
 
     pub fn load(&self, model: &LanguageModel, precision: Precision) -> Session {
-        let plan = || Plan::new(&model.graph);
+        self.load_graph(&model.graph, precision)
+    }
+
+    pub fn load_graph(&self, graph: &Graph, precision: Precision) -> Session {
+        let plan = || Plan::new(graph);
         let backend = match self {
-            Self::Interpreter => Box::new(Interpreter::new(&model.graph)),
+            Self::Interpreter => Box::new(Interpreter::new(graph)),
             Self::Cpu(set) => set.load(&plan(), precision, 2).unwrap(),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.load(&plan(), precision).unwrap(),
         };
-        Session::new(&model.graph, backend)
+        Session::new(graph, backend)
     }
 }
 

@@ -57,7 +57,7 @@ pub struct AdapterFixture {
 }
 
 #[derive(Deserialize)]
-struct Edit {
+pub struct Edit {
     suffix: String,
     gain: f32,
     shift: f32,
@@ -105,10 +105,7 @@ impl Written {
     fn folder([config_file, weights_file]: [&str; 2], config: &Value, tensors: &Tensors) -> Self {
         Self::new("", |folder| {
             fs::write(folder.join(config_file), config.to_string()).unwrap();
-            let views = tensors.iter().map(|(name, (shape, values))| {
-                (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
-            });
-            safetensors::serialize_to_file(views, None, &folder.join(weights_file)).unwrap();
+            write_tensors(&folder.join(weights_file), tensors);
         })
     }
 
@@ -151,21 +148,11 @@ impl Fixture {
         usual.into_iter().chain([Form::Released, Form::NewerGguf].into_iter().filter(|_| self.is_qwen35())).collect()
     }
 
-    fn values(&self, name: &str, shape: &[usize], edits: &[Edit]) -> (Vec<usize>, Vec<f32>) {
-        let (mut values, width) = (Tensor::seeded(self.seed, name, shape).to_vec(), shape[shape.len() - 1]);
-        for edit in edits.iter().filter(|edit| name.ends_with(&edit.suffix)) {
-            for (at, value) in values.iter_mut().enumerate() {
-                if edit.row.is_none_or(|row| row == at / width) && edit.column.is_none_or(|column| column == at % width)
-                {
-                    *value = *value * edit.gain + edit.shift;
-                }
-            }
-        }
-        (shape.into(), values)
-    }
-
     pub fn weights(&self) -> Tensors {
-        self.tensors.iter().map(|(name, shape)| (name.clone(), self.values(name, shape, &self.edits))).collect()
+        self.tensors
+            .iter()
+            .map(|(name, shape)| (name.clone(), seeded_values(self.seed, name, shape, &self.edits)))
+            .collect()
     }
 
     pub fn write(&self, form: Form) -> Written {
@@ -193,10 +180,29 @@ impl Fixture {
             let source = if name.ends_with("lm_head.base_layer.weight") { head.unwrap() } else { name };
             let path = name.strip_prefix("base_model.model.").unwrap();
             let path = if form == Form::Released { nested(path) } else { path.into() };
-            (format!("base_model.model.{path}"), self.values(source, shape, &[]))
+            (format!("base_model.model.{path}"), seeded_values(self.seed, source, shape, &[]))
         });
         Written::folder(ADAPTER_FILES, &adapter.config, &tensors.collect())
     }
+}
+
+pub fn seeded_values(seed: u64, name: &str, shape: &[usize], edits: &[Edit]) -> (Vec<usize>, Vec<f32>) {
+    let (mut values, width) = (Tensor::seeded(seed, name, shape).to_vec(), shape[shape.len() - 1]);
+    for edit in edits.iter().filter(|edit| name.ends_with(&edit.suffix)) {
+        for (at, value) in values.iter_mut().enumerate() {
+            if edit.row.is_none_or(|row| row == at / width) && edit.column.is_none_or(|column| column == at % width) {
+                *value = *value * edit.gain + edit.shift;
+            }
+        }
+    }
+    (shape.into(), values)
+}
+
+pub fn write_tensors(path: &Path, tensors: &Tensors) {
+    let views = tensors.iter().map(|(name, (shape, values))| {
+        (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+    });
+    safetensors::serialize_to_file(views, None, path).unwrap();
 }
 
 fn nested(name: &str) -> String {

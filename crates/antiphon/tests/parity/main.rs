@@ -7,9 +7,11 @@
 //! - `ANTIPHON_TEST_CHAT`: SmolLM2-135M-Instruct, by alias, Hub id or folder. Without it `real::` skips.
 
 mod backends;
+mod codec;
 mod fixture;
 mod gguf;
 mod invariants;
 mod real;
 mod refusals;
 mod values;
+mod voice;

@@ -11,7 +11,7 @@ use crate::{
 /// The tokens at the end of a text that are fed one at a time.
 const STEPS: usize = 5;
 
-fn check(what: &str, error: f64, most: f64) {
+pub fn check(what: &str, error: f64, most: f64) {
     println!("{what}: {error:.1e}");
     assert!(error < most, "{what} is off by {error:.1e}");
 }
