@@ -147,6 +147,11 @@ impl DeviceInfo {
         }
     }
 
+    /// The most rows of a prompt in one call. More would only take memory, and delay a cancellation.
+    pub(crate) fn most_rows(&self) -> usize {
+        if self.device == Device::Cpu { 512 } else { 2048 }
+    }
+
     pub(crate) fn load(&self, plan: &Plan, precision: Precision, threads: usize) -> Result<Box<dyn Backend>, Error> {
         let format = self.weight_format(precision);
         #[cfg(feature = "gpu")]

@@ -124,12 +124,16 @@ impl Engine {
 
     /// The device and the model's files. The checks come first, so that a mistake costs no large download.
     pub(crate) fn prepare(&self, model: &str, job: Job) -> Result<(DeviceInfo, PathBuf), Error> {
+        let (device, path) = (self.find_device()?, self.locate(model, Need::Configs)?);
+        catalog::check_job(&path, job)?;
+        Ok((device, if self.random_weights { path } else { self.locate(model, Need::Everything)? }))
+    }
+
+    pub(crate) fn find_device(&self) -> Result<DeviceInfo, Error> {
         if !(1..=MAX_THREADS).contains(&self.threads) {
             return Err(Error::Options(format!("threads must be from 1 to {MAX_THREADS}, not {}", self.threads)));
         }
-        let (device, path) = (self.device.find()?, self.locate(model, Need::Configs)?);
-        catalog::check_job(&path, job)?;
-        Ok((device, if self.random_weights { path } else { self.locate(model, Need::Everything)? }))
+        self.device.find()
     }
 
     /// The weights in a folder or file, or random ones in place of a folder's.

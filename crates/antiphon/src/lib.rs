@@ -1,4 +1,4 @@
-//! Fast local voice AI. This release turns speech into text and runs language models, on CPUs and GPUs.
+//! Fast local voice AI. This release turns speech into text, runs language models and speaks, on CPUs and GPUs.
 //!
 //! ```no_run
 //! use antiphon::{Audio, ChatOptions, DEFAULT_CHAT_MODEL, Engine, Message, TranscribeOptions};
@@ -16,18 +16,20 @@
 //! # Ok::<(), antiphon::Error>(())
 //! ```
 //!
-//! An [`Engine`] says where and how models run. A [`Transcriber`] or [`ChatModel`] is one loaded model: keep it and
-//! reuse it. Every call blocks, and no async runtime is involved.
+//! An [`Engine`] says where and how models run. A [`Transcriber`], [`ChatModel`] or [`Speaker`] is one loaded model:
+//! keep it and reuse it. Every call blocks, and no async runtime is involved.
 
 mod audio;
 mod budget;
 mod catalog;
 mod chat;
+mod codec;
 mod depth;
 mod device;
 mod engine;
 mod error;
 mod inspect;
+mod speak;
 mod transcribe;
 
 pub use antiphon_audio::{AudioFormat, AudioWriter, Player, SPEECH_RATE, check_writable, replace_file};
@@ -36,9 +38,11 @@ pub use antiphon_text::{Message, Role, Tool, ToolCall};
 pub use audio::Audio;
 pub use catalog::{DEFAULT_CHAT_MODEL, DEFAULT_CODEC_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Download, Job, KNOWN_MODELS, KnownModel};
 pub use chat::{Adapter, ChatEvent, ChatModel, ChatOptions, Finish, MAX_PROMPTS, Reply, Route, SamplingOptions};
+pub use codec::{Codec, Codes, Decoder, Encoded, Encoder};
 pub use depth::DepthDecoder;
 pub use device::{Device, DeviceInfo, Precision};
 pub use engine::{Engine, MAX_THREADS};
 pub use error::Error;
 pub use inspect::{ModelInfo, TensorInfo};
+pub use speak::{Cut, MAX_TEXTS, SpeakEvent, SpeakOptions, Speaker, Speech, SpeechReport, Turn, Voice, Voices};
 pub use transcribe::{Event, MAX_BATCH, Segment, Timestamps, TranscribeOptions, Transcriber, Transcript, Word};

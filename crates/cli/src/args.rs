@@ -10,9 +10,9 @@ use clap::{
 use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::{chat, format::Format, log, progress};
+use crate::{chat, format::Format, log, progress, speak};
 
-/// Fast local speech to text and language models, on CPUs and GPUs.
+/// Fast local speech to text, language models and text to speech, on CPUs and GPUs.
 #[derive(Parser)]
 #[command(name = "antiphon", version)]
 pub struct Cli {
@@ -36,6 +36,21 @@ pub enum Command {
   git diff | antiphon chat \"Write a commit message for this.\"
   antiphon chat -m model.gguf --json-schema city.json \"Describe Oslo in JSON.\"")]
     Chat(Box<chat::args::ChatArgs>),
+    /// Say text aloud, or write the speech to a file
+    #[command(after_help = "Examples:
+  antiphon speak \"Hello there.\" -o hello.wav
+  antiphon speak --input chapter.md --voice serena -o chapter.mp3
+  antiphon chat \"Tell me a story.\" | antiphon speak
+  antiphon speak \"This is my voice.\" -m csm-1b --voice me.m4a")]
+    Speak(Box<speak::args::SpeakArgs>),
+    /// Turn audio into a few integers for each 80 ms, and back
+    #[command(
+        subcommand,
+        after_help = "Examples:
+  antiphon codec encode talk.m4a -o talk.safetensors --codebooks 8
+  antiphon codec decode talk.safetensors -o talk.wav"
+    )]
+    Codec(crate::codec::CodecCommand),
     /// Time a job, warm, and print one line of JSON
     #[command(subcommand)]
     Bench(Bench),
@@ -64,6 +79,10 @@ pub enum Bench {
     Transcribe(BenchArgs),
     /// Time a language model on a long prompt, and on steps of one token
     Chat(chat::args::BenchArgs),
+    /// Time text to speech, from a sentence to its samples
+    Speak(speak::args::BenchArgs),
+    /// Time a codec in both directions, whole and frame by frame
+    Codec(crate::bench::codec::BenchArgs),
 }
 
 #[derive(Args)]
@@ -198,6 +217,7 @@ pub fn count(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
 }
 
-fn named<T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
+pub fn named<T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T>
+{
     PossibleValuesParser::new(T::VARIANTS).map(|name| name.parse::<T>().expect("each variant's name parses"))
 }

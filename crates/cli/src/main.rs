@@ -4,11 +4,15 @@ mod about;
 mod args;
 mod bench;
 mod chat;
+mod codec;
 mod format;
 mod inputs;
 mod output;
 mod progress;
+mod sound;
+mod speak;
 mod terminal;
+mod text;
 mod transcribe;
 
 use std::{fmt::Display, io, process::ExitCode};
@@ -47,8 +51,12 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Transcribe(args) => transcribe::run(args),
         Command::Chat(args) => chat::run(*args),
+        Command::Codec(command) => codec::run(command),
+        Command::Speak(args) => speak::run(*args),
         Command::Bench(Bench::Transcribe(args)) => bench::transcribe::run(args),
         Command::Bench(Bench::Chat(args)) => bench::chat::run(args),
+        Command::Bench(Bench::Codec(args)) => bench::codec::run(args),
+        Command::Bench(Bench::Speak(args)) => bench::speak::run(args),
         Command::Pull { model } => about::pull(&model),
         Command::Models => about::models(),
         Command::Devices => about::devices(),

@@ -7,9 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use antiphon::Transcript;
+use antiphon::{Transcript, check_writable, replace_file};
 use anyhow::{Context, Result, bail};
-use tempfile::NamedTempFile;
 
 use crate::{
     Usage,
@@ -119,45 +118,15 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// A device or pipe, which must be written in place.
-fn is_special(path: &Path) -> bool {
-    path.exists() && !path.is_file()
-}
-
 fn check(path: &Path, inputs: &[Input]) -> Result<()> {
-    if is_special(path) {
-        return Ok(());
-    }
     // `-o *.wav` is an easy slip, and makes the first recording the output.
     let is_input = |input: &Input| input.path.is_file() && same_file::is_same_file(&input.path, path).unwrap_or(false);
-    if path.exists() && (is_recording(path) || inputs.iter().any(is_input)) {
+    if path.is_file() && (is_recording(path) || inputs.iter().any(is_input)) {
         bail!(Usage(format!("{} is a recording; choose another --output", path.display())));
     }
-    draft(path).map(drop).with_context(|| cannot_write(path))
-}
-
-/// A temporary file beside where `path` leads, and that place.
-fn draft(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
-    let (place, mut builder) =
-        (fs::canonicalize(path).or_else(|_| std::path::absolute(path))?, tempfile::Builder::new());
-    // Opening it plainly gives the permissions of any new file, rather than those of a private one.
-    let file =
-        builder.prefix(".antiphon-").make_in(place.parent().unwrap_or(&place), |name| fs::File::create_new(name))?;
-    if let Ok(old) = fs::metadata(&place) {
-        file.as_file().set_permissions(old.permissions())?;
-    }
-    Ok((file, place))
+    check_writable(path).with_context(|| cannot_write(path))
 }
 
 fn replace(path: &Path, contents: &str) -> Result<()> {
-    let write = || {
-        if is_special(path) {
-            return fs::write(path, contents);
-        }
-        let (mut file, place) = draft(path)?;
-        file.as_file_mut().write_all(contents.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(place).map(drop).map_err(io::Error::from)
-    };
-    write().with_context(|| cannot_write(path))
+    replace_file(path, contents.as_bytes()).with_context(|| cannot_write(path))
 }

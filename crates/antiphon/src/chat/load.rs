@@ -8,11 +8,7 @@ use antiphon_text::ChatFormat;
 use antiphon_weights::Checkpoint;
 
 use super::{ChatModel, SamplingOptions, runner::Runner};
-use crate::{Device, DeviceInfo, Engine, Error, budget};
-
-/// The most rows of a prompt in one call. More would only take memory, and delay a cancellation.
-const CPU_ROWS: usize = 512;
-const GPU_ROWS: usize = 2048;
+use crate::{DeviceInfo, Engine, Error, budget};
 
 impl ChatModel {
     pub(crate) fn load(
@@ -66,8 +62,7 @@ impl ChatModel {
 /// Puts the weights on the device. Also gives the context that fits.
 fn start(engine: &Engine, model: &LanguageModel, device: &DeviceInfo) -> Result<(Runner, usize), Error> {
     let (mut plan, wanted) = (Plan::new(&model.graph), engine.context.unwrap_or(model.context));
-    let (format, rows) =
-        (device.weight_format(engine.precision), if device.device == Device::Cpu { CPU_ROWS } else { GPU_ROWS });
+    let (format, rows) = (device.weight_format(engine.precision), device.most_rows());
     let context = budget::fit(&mut plan, device, format, engine.memory_budget, wanted, rows)?;
     if context < wanted && engine.context.is_some() {
         return Err(Error::Device(format!("there is memory for a context of {context} tokens, not {wanted}")));

@@ -89,7 +89,7 @@ impl ChatOptions {
 }
 
 impl SamplingOptions {
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let within = |name: &str, value: Option<f32>, range: RangeInclusive<f32>| match value {
             Some(value) if !range.contains(&value) => {
                 Err(Error::Options(format!("{name} must be from {} to {}, not {value}", range.start(), range.end())))

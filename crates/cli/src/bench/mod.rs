@@ -1,6 +1,8 @@
 //! `antiphon bench`: each job on the path that users run, warm.
 
 pub mod chat;
+pub mod codec;
+pub mod speak;
 pub mod transcribe;
 
 use std::time::{Duration, Instant};

@@ -19,17 +19,13 @@ use crate::log;
 const MOST_BYTES: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// UTF-8, or whatever a byte order mark says.
 fn text(source: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    if source.take(MOST_BYTES).read_to_end(&mut bytes)? as u64 == MOST_BYTES {
+    let mut source = io::BufReader::new(source.take(MOST_BYTES));
+    let text: Result<String> = crate::text::parts(&mut source).collect();
+    if source.get_ref().limit() == 0 {
         bail!("it is longer than {} MiB, far past any model's context", MOST_BYTES >> 20);
     }
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed || text.contains('\0') {
-        bail!("it is not text in UTF-8; convert it first");
-    }
-    Ok(text.replace("\r\n", "\n"))
+    Ok(text?.replace("\r\n", "\n"))
 }
 
 /// All of standard input, without the last line's ending.

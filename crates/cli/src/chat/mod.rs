@@ -110,7 +110,7 @@ pub fn describe(model: &ChatModel) -> Value {
 }
 
 /// Linux only. `getrusage` would count the process that started this one too.
-fn peak_mebibytes() -> Option<u64> {
+pub fn peak_mebibytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes.div_ceil(1024))
