@@ -40,7 +40,12 @@ impl Audio {
 
     /// Decodes all of it to mono samples at [`SPEECH_RATE`].
     pub fn into_samples(self) -> Result<Vec<f32>, Error> {
-        let (mut reader, mut samples) = (self.open()?, Vec::new());
+        self.into_samples_at(SPEECH_RATE)
+    }
+
+    /// Decodes all of it to mono samples at `rate` Hz.
+    pub fn into_samples_at(self, rate: u32) -> Result<Vec<f32>, Error> {
+        let (mut reader, mut samples) = (self.open_at(rate)?, Vec::new());
         while let Some(block) = reader.read()? {
             samples.extend_from_slice(block);
         }
@@ -48,11 +53,15 @@ impl Audio {
     }
 
     pub(crate) fn open(self) -> Result<AudioReader, Error> {
+        self.open_at(SPEECH_RATE)
+    }
+
+    pub(crate) fn open_at(self, rate: u32) -> Result<AudioReader, Error> {
         Ok(match self.0 {
-            Source::File(path) => AudioReader::open(&path, SPEECH_RATE),
-            Source::Reader(reader) => AudioReader::from_reader(reader, SPEECH_RATE),
-            Source::Bytes(bytes) => AudioReader::from_bytes(bytes, SPEECH_RATE),
-            Source::Samples(samples, rate) => AudioReader::from_samples(samples, rate, SPEECH_RATE),
+            Source::File(path) => AudioReader::open(&path, rate),
+            Source::Reader(reader) => AudioReader::from_reader(reader, rate),
+            Source::Bytes(bytes) => AudioReader::from_bytes(bytes, rate),
+            Source::Samples(samples, own_rate) => AudioReader::from_samples(samples, own_rate, rate),
         }?)
     }
 }

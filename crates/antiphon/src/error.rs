@@ -7,6 +7,9 @@ pub enum Error {
     /// A recording cannot be read.
     #[error("{0}")]
     Audio(String),
+    /// A codec's codes are damaged or out of range.
+    #[error("{0}")]
+    Codes(String),
     /// A model cannot be downloaded.
     #[error("{0}")]
     Download(String),

@@ -156,6 +156,7 @@ impl Config {
         let latent = self.quantiser().decode(&mimi.at("quantizer").sensitive(true), codes);
         let x = depthwise_transposed(&mimi.at("upsample"), latent, 2, FRAME_ROWS);
         let x = self.transformer.apply(&mimi.at("decoder_transformer"), Style::Mimi(layout), x);
+        // In int8 these would cost 10 dB more than the transformer does.
         let layers = mimi.at("decoder.layers").sensitive(true);
         let mut x = convolution(&layers.at(0), x, self.widest(), Window::new(self.kernel_size.0, 1));
         for (stage, &Size(stride)) in self.upsampling_ratios.iter().enumerate() {

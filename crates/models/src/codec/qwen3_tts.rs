@@ -62,11 +62,12 @@ impl Config {
 
     /// The samples, before they are clamped.
     pub fn decode<'b>(&self, decoder: &Module<'b>, codes: Value<'b>) -> Value<'b> {
-        let width = self.latent_dim.0;
-        let latent = self.quantiser().decode(&decoder.at("quantizer").sensitive(true), codes);
+        // As in Mimi, rounding errors in the convolutions reach the samples almost undamped.
+        let (width, module) = (self.latent_dim.0, decoder.at("pre_transformer"));
+        let decoder = decoder.clone().sensitive(true);
+        let latent = self.quantiser().decode(&decoder.at("quantizer"), codes);
         let x = convolution(&decoder.at("pre_conv"), latent, width, Window::new(3, 1));
 
-        let module = decoder.at("pre_transformer");
         let x = module.at("input_proj").linear(x, self.transformer.hidden_size.0, Bias::Yes);
         let x = self.transformer.apply(&module, Style::Qwen3Tts, x);
         let x = self.transformer.norm(&module.at("norm"), Style::Qwen3Tts, x);
@@ -77,8 +78,7 @@ impl Config {
             x = conv_next(&stage.at(1), transposed(&stage.at(0), x, width, 1, stride));
         }
 
-        // Snake turns an error in a value into one of phase, and nothing after it would average that away.
-        let (layers, stages) = (decoder.at("decoder").sensitive(true), self.upsample_rates.len());
+        let (layers, stages) = (decoder.at("decoder"), self.upsample_rates.len());
         x = convolution(&layers.at(0), x, self.decoder_dim.0, Window::new(TAPS, 1));
         for (index, &Size(stride)) in self.upsample_rates.iter().enumerate() {
             let block = layers.at(index + 1).at("block");
