@@ -1,72 +1,47 @@
-//! A model on a device: its memory, and a recording for each recent shape of call.
+//! A model on a device, with a recording for each recent shape of call.
 
 use std::collections::{HashMap, HashSet};
 
-use antiphon_graph::{Backend, CacheId, Call, Choice, Error, Input, Layout, Outputs, Plan, Precision, plan::View};
-
-use crate::{
-    caches::Cache,
-    constants::Constants,
-    device::{Binding, Device, Dispatch, allocate, upload},
-    kernels::Kernel,
-    lower::{Launch, Lowered, Model, Resource, Shape},
-    parallel,
-    table::Batch,
+use antiphon_graph::{
+    Adapter, AdapterId, Backend, Call, Choice, Error, ExpertCounts, Input, Layout, Outputs, Plan, Precision, Snapshot,
+    plan::View,
 };
 
-/// How many shapes keep their launches and recording.
+use crate::{
+    constants::upload_weights,
+    device::{Binding, Device, Dispatch, allocate, upload},
+    kernels::Kernel,
+    lower::{Launch, Lowered, Model, Pause, Phase, Resource, Shape},
+    memory::Memory,
+    parallel,
+    pool::Pool,
+    table::{Batch, Section},
+};
+
+/// How many shapes keep their launches and recordings.
 const KEPT_SHAPES: usize = 64;
 
 /// A call that needs a larger scratch buffer than this, 1 GiB, runs in parts.
 const SCRATCH_WORDS: usize = 1 << 28;
 
 pub fn load<D: Device>(device: D, plan: &Plan, precision: Precision) -> Result<Box<dyn Backend>, Error> {
-    let model = Model::new(plan, precision);
-    let memory = Memory {
-        constants: Constants::upload(&device, plan, precision)?,
-        caches: (0..plan.caches.len()).map(|id| Cache::new(model.cache(CacheId(id)).row_words())).collect(),
-        scratch: Vec::new(),
-        derived: HashMap::new(),
-    };
-    let (shapes, kernels) = (Vec::new(), HashMap::new());
-    Ok(Box::new(Loaded { shapes, kernels, memory, model, table: Vec::new(), choices: Vec::new(), device }))
-}
-
-struct Memory<D: Device> {
-    constants: Constants<D>,
-    caches: Vec<Cache<D>>,
-    /// Shared by all programs, each with its words.
-    scratch: Vec<Option<(D::Buffer, usize)>>,
-    /// The constants that lowering made, by their contents.
-    derived: HashMap<Vec<u32>, D::Buffer>,
-}
-
-impl<D: Device> Memory<D> {
-    fn scratch(&self, index: usize) -> &D::Buffer {
-        &self.scratch[index].as_ref().expect("a call makes room in its scratch first").0
-    }
-
-    fn binding(&self, argument: &Binding<Resource>) -> Binding<&D::Buffer> {
-        Binding::Buffer(match argument {
-            Binding::Buffer(Resource::Scratch(index)) => self.scratch(*index),
-            Binding::Buffer(Resource::Cache(id)) => self.caches[id.0].buffer(),
-            Binding::Buffer(Resource::Weights(id)) => &self.constants.weights[id.0].values,
-            Binding::Buffer(Resource::Scales(id)) => &self.constants.weights[id.0].scales,
-            Binding::Buffer(Resource::Entries(id)) => &self.constants.tables[id.0].values,
-            Binding::Buffer(Resource::Vector(id)) => &self.constants.vectors[id.0],
-            Binding::Buffer(Resource::Words(words)) => &self.derived[words],
-            Binding::Table(offset) => return Binding::Table(*offset),
-            Binding::Choices => return Binding::Choices,
-            Binding::Unused => return Binding::Unused,
-        })
-    }
+    let model = Model::new(plan.clone(), precision);
+    Ok(Box::new(Loaded {
+        shapes: Vec::new(),
+        kernels: HashMap::new(),
+        memory: Memory::new(&device, &model)?,
+        models: HashMap::from([(None, model)]),
+        table: Vec::new(),
+        received: Vec::new(),
+        device,
+    }))
 }
 
 struct Prepared<D: Device> {
     shape: Shape,
     lowered: Lowered,
-    /// Dropped whenever a buffer that it uses moves.
-    recording: Option<D::Recording>,
+    /// One for each phase. Dropped whenever a buffer that they use moves.
+    recordings: Option<Vec<D::Recording>>,
 }
 
 /// Fields drop in order, so recordings go before what they use.
@@ -75,9 +50,11 @@ struct Loaded<D: Device> {
     shapes: Vec<Prepared<D>>,
     kernels: HashMap<Kernel, D::Compiled>,
     memory: Memory<D>,
-    model: Model,
+    /// Alone, and with each adapter.
+    models: HashMap<Option<AdapterId>, Model>,
     table: Vec<u32>,
-    choices: Vec<u32>,
+    /// Choices or routes.
+    received: Vec<u32>,
     device: D,
 }
 
@@ -91,13 +68,15 @@ impl<D: Device> Loaded<D> {
             return halves.into_iter().try_for_each(|segments| self.run_batch(&Batch { segments, ..*batch }, outputs));
         }
         self.grow_caches(current, batch)?;
-        if self.shapes[current].recording.is_none() {
+        if self.shapes[current].recordings.is_none() {
             self.grow_scratch(current)?;
-            self.shapes[current].recording = Some(self.record(current)?);
+            self.shapes[current].recordings = Some(self.record(current)?);
         }
 
-        let Self { device, memory, table, choices, .. } = self;
-        let (program, prepared) = (&self.model.programs[batch.call.program.0], &mut self.shapes[current]);
+        let Self { device, memory, table, received, .. } = self;
+        let (model, Prepared { lowered, recordings, .. }) =
+            (&self.models[&batch.call.adapter], &mut self.shapes[current]);
+        let program = &model.plan.programs[batch.call.program.0];
         let share = |view: &View| {
             let rows = batch.rows(view.space);
             rows.start * view.width..rows.end * view.width
@@ -105,12 +84,30 @@ impl<D: Device> Loaded<D> {
         if let (Some(view), Input::Values(values)) = (&program.input, batch.call.input) {
             device.write(memory.scratch(view.buffer), 0, bytemuck::cast_slice(&values[share(view)]))?;
         }
-        prepared.lowered.table.fill(batch, |cache, slot| memory.caches[cache.0].first_row(slot), table);
-        let chosen = outputs.choices.get_mut(batch.segments.clone()).unwrap_or_default();
-        choices.resize(2 * chosen.len(), 0);
-        device.replay(prepared.recording.as_mut().expect("recorded above"), table, choices)?;
-        for (choice, &[token, log_probability]) in chosen.iter_mut().zip(choices.as_chunks().0) {
-            *choice = Choice { token, log_probability: f32::from_bits(log_probability) };
+        lowered.table.fill(batch, |cache, slot| memory.caches[cache.0].first_row(slot), table);
+        for (phase, recording) in lowered.phases.iter().zip(recordings.iter_mut().flatten()) {
+            for pause in &phase.pauses {
+                match *pause {
+                    Pause::Claim { routes, group } => {
+                        received.resize(share(&routes).len(), 0);
+                        device.read(memory.scratch(routes.buffer), received)?;
+                        let numbers = received.chunks(routes.width).flat_map(|row| &row[..routes.width / 2]);
+                        let pool = memory.pool.as_mut().expect("only a model with a pool pauses");
+                        pool.claim(&model.plan, group, numbers.map(|&bits| f32::from_bits(bits) as usize))?;
+                    }
+                    Pause::Load => {
+                        let homes = &mut table[lowered.table.find(Section::Homes).expect("a pooled product follows")..];
+                        let pool = memory.pool.as_mut().expect("only a model with a pool pauses");
+                        pool.load(device, &model.plan, &model.storage, homes)?;
+                    }
+                }
+            }
+            let chosen = if phase.chooses { &mut outputs.choices[batch.segments.clone()] } else { &mut [] };
+            received.resize(2 * chosen.len(), 0);
+            device.replay(recording, table, received)?;
+            for (choice, &[token, log_probability]) in chosen.iter_mut().zip(received.as_chunks().0) {
+                *choice = Choice { token, log_probability: f32::from_bits(log_probability) };
+            }
         }
         program.outputs.iter().zip(&mut outputs.values).try_for_each(|(view, values)| {
             device.read(memory.scratch(view.buffer), bytemuck::cast_slice_mut(&mut values[share(view)]))
@@ -119,35 +116,38 @@ impl<D: Device> Loaded<D> {
 
     /// The index of the launches for `batch`.
     fn prepare(&mut self, batch: &Batch) -> usize {
-        if let Some(at) = self.shapes.iter().rposition(|prepared| prepared.shape.covers(batch, &self.model)) {
+        let model = &self.models[&batch.call.adapter];
+        if let Some(at) = self.shapes.iter().rposition(|prepared| prepared.shape.covers(batch, &model.plan)) {
             self.shapes[at..].rotate_left(1);
         } else {
             if self.shapes.len() == KEPT_SHAPES {
                 self.shapes.remove(0);
             }
-            let shape = Shape::of(batch, &self.model);
-            let lowered = self.model.lower(&shape, self.device.hardware(), D::TABLE_ALIGNMENT);
-            self.shapes.push(Prepared { shape, lowered, recording: None });
+            let shape = Shape::of(batch, &model.plan);
+            let lowered = model.lower(&shape, self.device.hardware(), D::TABLE_ALIGNMENT);
+            self.shapes.push(Prepared { shape, lowered, recordings: None });
         }
         self.shapes.len() - 1
     }
 
-    fn forget_recordings_of(&mut self, resource: &Resource) {
-        let names = |argument: &Binding<Resource>| matches!(argument, Binding::Buffer(named) if named == resource);
-        for prepared in self.shapes.iter_mut().filter(|prepared| prepared.recording.is_some()) {
-            if prepared.lowered.launches.iter().flat_map(|launch| &launch.arguments).any(names) {
-                prepared.recording = None;
+    fn forget_recordings_of(&mut self, is_moving: impl Fn(&Resource) -> bool) {
+        for prepared in self.shapes.iter_mut().filter(|prepared| prepared.recordings.is_some()) {
+            if prepared.lowered.resources().any(&is_moving) {
+                prepared.recordings = None;
             }
         }
     }
 
     fn grow_caches(&mut self, current: usize, batch: &Batch) -> Result<(), Error> {
-        let slots = batch.slots().max().map_or(0, |slot| slot + 1);
-        let caches = self.shapes[current].lowered.table.caches();
+        let (slots, table) = (batch.slots().max().map_or(0, |slot| slot + 1), &self.shapes[current].lowered.table);
         let too_small: Vec<_> =
-            caches.filter(|&id| !self.memory.caches[id.0].holds(slots, batch.longest(id))).collect();
+            table.caches().filter(|&id| !self.memory.caches[id.0].holds(slots, batch.longest(id))).collect();
+        if table.find(Section::Slots).is_some() && !self.memory.states.iter().all(|state| state.holds(slots, 1)) {
+            self.forget_recordings_of(|resource| matches!(resource, Resource::Matrices(_)));
+            self.memory.states.iter_mut().try_for_each(|state| state.grow(&self.device, slots, 1))?;
+        }
         too_small.into_iter().try_for_each(|id| {
-            self.forget_recordings_of(&Resource::Cache(id));
+            self.forget_recordings_of(|resource| *resource == Resource::Cache(id));
             self.memory.caches[id.0].grow(&self.device, slots, batch.longest(id))
         })
     }
@@ -159,7 +159,7 @@ impl<D: Device> Loaded<D> {
             }
             if self.memory.scratch[index].as_ref().is_none_or(|&(_, held)| held < words) {
                 // All of them: a program may use a buffer for its input or output alone.
-                self.shapes.iter_mut().for_each(|prepared| prepared.recording = None);
+                self.shapes.iter_mut().for_each(|prepared| prepared.recordings = None);
                 self.memory.scratch[index] = None;
                 self.memory.scratch[index] = Some((allocate(&self.device, words)?, words));
             }
@@ -167,31 +167,59 @@ impl<D: Device> Loaded<D> {
         Ok(())
     }
 
-    fn record(&mut self, current: usize) -> Result<D::Recording, Error> {
+    fn record(&mut self, current: usize) -> Result<Vec<D::Recording>, Error> {
         let (Prepared { shape, lowered, .. }, device) = (&self.shapes[current], &self.device);
-        let wanted: HashSet<_> = lowered.launches.iter().map(|launch| launch.kernel).collect();
+        let wanted: HashSet<_> = lowered.launches().map(|launch| launch.kernel).collect();
         let missing: Vec<_> = wanted.into_iter().filter(|kernel| !self.kernels.contains_key(kernel)).collect();
         self.kernels.extend(parallel::map(&missing, |&kernel| Ok((kernel, device.compile(kernel)?)))?);
-        for argument in lowered.launches.iter().flat_map(|launch| &launch.arguments) {
-            if let Binding::Buffer(Resource::Words(words)) = argument
+        for resource in lowered.resources() {
+            if let Resource::Words(words) = resource
                 && !self.memory.derived.contains_key(words)
             {
                 self.memory.derived.insert(words.clone(), upload(device, words)?);
             }
         }
+        let bind = |argument: &Binding<Resource>| self.memory.binding(argument, shape.adapter);
         let dispatch = |launch: &Launch| Dispatch {
             kernel: &self.kernels[&launch.kernel],
             cubes: launch.cubes,
-            bindings: launch.arguments.iter().map(|argument| self.memory.binding(argument)).collect(),
+            early: launch.early,
+            bindings: launch.arguments.iter().map(bind).collect(),
         };
-        let dispatches: Vec<_> = lowered.launches.iter().map(dispatch).collect();
-        device.record(&dispatches, lowered.table.words, 2 * shape.segments)
+        let record = |phase: &Phase| {
+            let dispatches: Vec<_> = phase.launches.iter().map(dispatch).collect();
+            device.record(&dispatches, lowered.table.words, 2 * shape.segments)
+        };
+        lowered.phases.iter().map(record).collect()
     }
 }
 
 impl<D: Device> Backend for Loaded<D> {
     fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
         self.run_batch(&Batch { call, layout, segments: 0..call.segments.len() }, outputs)
+    }
+
+    fn snapshot(&mut self, slot: usize, way: Snapshot) -> Result<(), Error> {
+        self.memory.snapshot(&self.device, slot, way)
+    }
+
+    fn attach(&mut self, id: AdapterId, adapter: &Adapter) -> Result<(), Error> {
+        let base = &self.models[&None];
+        let model = Model::new(base.plan.adapted(adapter), base.precision);
+        let weights = upload_weights(&self.device, &model.plan, &model.storage, base.plan.weights.len())?;
+        self.memory.adapters.insert(id, weights);
+        self.models.insert(Some(id), model);
+        Ok(())
+    }
+
+    fn detach(&mut self, id: AdapterId) {
+        self.shapes.retain(|prepared| prepared.shape.adapter != Some(id));
+        self.models.remove(&Some(id));
+        self.memory.adapters.remove(&id);
+    }
+
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.memory.pool.as_ref().map(Pool::counts)
     }
 
     fn poison(&mut self) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! Key/value caches that grow with use.
+//! What each slot keeps between calls, in buffers that grow with use.
 
 use antiphon_graph::Error;
 
@@ -7,12 +7,11 @@ use crate::{
     lower::bucket,
 };
 
-/// Rows for each slot in a new cache.
-const LEAST_ROWS: usize = 64;
-
-/// One buffer in which every slot has room for the same number of rows.
+/// One buffer in which every slot has room for the same number of rows. A recurrent state is one row.
 pub struct Cache<D: Device> {
     row_words: usize,
+    /// Rows for each slot at first.
+    least_rows: usize,
     slots: usize,
     /// Rows for each slot.
     capacity: usize,
@@ -20,8 +19,8 @@ pub struct Cache<D: Device> {
 }
 
 impl<D: Device> Cache<D> {
-    pub fn new(row_words: usize) -> Self {
-        Self { row_words, slots: 0, capacity: 0, buffer: None }
+    pub fn new(row_words: usize, least_rows: usize) -> Self {
+        Self { row_words, least_rows, slots: 0, capacity: 0, buffer: None }
     }
 
     pub fn buffer(&self) -> &D::Buffer {
@@ -39,14 +38,20 @@ impl<D: Device> Cache<D> {
     /// Moves to a buffer that [`holds`](Self::holds) more. If that fails, nothing has changed.
     pub fn grow(&mut self, device: &D, slots: usize, rows: usize) -> Result<(), Error> {
         let slots = bucket(slots).max(self.slots);
-        let roomier = bucket(rows.max(self.capacity * 3 / 2).max(LEAST_ROWS));
+        let roomier = bucket(rows.max(self.capacity * 3 / 2).max(self.least_rows));
         let capacity = if rows > self.capacity { roomier } else { self.capacity };
         let buffer = allocate(device, slots * capacity * self.row_words)?;
         if let Some(old) = &self.buffer {
             let run = |slot| [self.capacity, capacity].map(|rows| slot * rows * self.row_words);
             device.copy(old, &buffer, &(0..self.slots).map(run).collect::<Vec<_>>(), self.capacity * self.row_words)?;
         }
-        *self = Self { row_words: self.row_words, slots, capacity, buffer: Some(buffer) };
+        (self.slots, self.capacity, self.buffer) = (slots, capacity, Some(buffer));
         Ok(())
+    }
+
+    /// Replaces the first row of `slot` with the one in `other`. Both hold it.
+    pub fn copy_row(&self, device: &D, other: &Self, slot: usize) -> Result<(), Error> {
+        let run = [other, self].map(|cache| cache.first_row(slot) * self.row_words);
+        device.copy(other.buffer(), self.buffer(), &[run], self.row_words)
     }
 }

@@ -22,6 +22,8 @@ pub enum Binding<B> {
 pub struct Dispatch<'a, D: Device> {
     pub kernel: &'a D::Compiled,
     pub cubes: usize,
+    /// It may start before the previous one ends, where the hardware can.
+    pub early: bool,
     pub bindings: Vec<Binding<&'a D::Buffer>>,
 }
 
@@ -37,7 +39,7 @@ pub trait Device: Sized + Send + Sync + 'static {
 
     fn hardware(&self) -> Hardware;
 
-    /// The largest buffer that a kernel can use.
+    /// The largest buffer that a kernel can be given.
     fn max_words(&self) -> usize;
 
     /// A buffer with any contents. Use [`allocate`].
@@ -61,11 +63,28 @@ pub trait Device: Sized + Send + Sync + 'static {
     fn replay(&self, recording: &mut Self::Recording, table: &[u32], choices: &mut [u32]) -> Result<(), Error>;
 }
 
+/// Kernels index with 32 bits, and may overshoot a little.
+const INDEXED_WORDS: usize = 1 << 31;
+
+/// The largest buffer of packed matrices, whose indices count at least two words.
+pub fn max_matrix_words<D: Device>(device: &D) -> usize {
+    device.max_words().min(INDEXED_WORDS.saturating_mul(4) - 4)
+}
+
 /// A buffer of at least `words`, and of whole sixteen-byte vectors.
 pub fn allocate<D: Device>(device: &D, words: usize) -> Result<D::Buffer, Error> {
+    allocate_within(device, words, device.max_words().min(INDEXED_WORDS))
+}
+
+/// Like [`allocate`], for packed matrices.
+pub fn allocate_matrices<D: Device>(device: &D, words: usize) -> Result<D::Buffer, Error> {
+    allocate_within(device, words, max_matrix_words(device))
+}
+
+fn allocate_within<D: Device>(device: &D, words: usize, most: usize) -> Result<D::Buffer, Error> {
     let words = words.max(1).next_multiple_of(4);
-    if words > device.max_words() {
-        let [wanted, most] = [words, device.max_words()].map(|words| words.div_ceil(1 << 18));
+    if words > most {
+        let [wanted, most] = [words, most].map(|words| words.div_ceil(1 << 18));
         return Err(Error::Device(format!(
             "a buffer of {wanted} MiB is over this GPU's limit of {most} MiB: use a lower precision, a smaller batch \
              or another device"

@@ -42,8 +42,15 @@ impl DryRun {
     /// A wgpu device with the least that kernels need, and planes of `plane` units: a power of two up to 32. Its
     /// kernels are validated and translated to the shading languages of Metal and DirectX.
     pub fn wgpu(plane: usize) -> Self {
-        let hardware =
-            Hardware { plane, units: 256, shared_bytes: 16 << 10, cores: 2, tensor_cores: false, overlap: false };
+        let hardware = Hardware {
+            plane,
+            units: 256,
+            shared_bytes: 16 << 10,
+            cores: 2,
+            ptx: false,
+            tensor_cores: false,
+            overlap: false,
+        };
         Self { hardware, cuda: None, compiled: Arc::default() }
     }
 

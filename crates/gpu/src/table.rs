@@ -3,9 +3,12 @@
 
 use std::ops::Range;
 
-use antiphon_graph::{CacheId, Call, Input, Layout, SpaceId, Span};
+use antiphon_graph::{CacheId, Call, Input, Layout, Sampling, SpaceId, Span};
 
-use crate::kernels::table::RECORD_WORDS;
+use crate::kernels::{choose::SETTING_RECORDS, table::RECORD_WORDS};
+
+/// Keeps a difference of logits times the inverse of a temperature within the range of normal floats.
+const TEMPERATURES: (f32, f32) = (1e-10, 1e30);
 
 /// Some consecutive segments of a call, which run together.
 #[derive(Clone)]
@@ -35,6 +38,10 @@ impl Batch<'_> {
     pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.call.segments[self.segments.clone()].iter().map(|segment| segment.slot)
     }
+
+    pub fn samplings(&self) -> impl Iterator<Item = Sampling<'_>> {
+        self.segments.clone().map(|segment| self.call.sampling(segment))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,8 +50,16 @@ pub enum Section {
     Spans(SpaceId),
     /// Each segment's rows in a cache.
     Places(CacheId),
-    /// Each segment's banned tokens.
-    Bans,
+    /// Each segment's slot, as the start of a span.
+    Slots,
+    /// Each segment's [settings](crate::kernels::choose::SETTING_RECORDS) for choosing from the rows of a space.
+    Settings(SpaceId),
+    /// The adjustments of all segments, with no header.
+    Adjustments,
+    /// This many words for each segment that say which tokens it allows, with no header.
+    Masks(usize),
+    /// The slot of each expert that the next routed products use, with no header. The pool fills it in.
+    Homes,
     /// The token of each row of a space, with no header.
     Tokens(SpaceId),
 }
@@ -61,9 +76,13 @@ impl Table {
         Self { alignment, sections: Vec::new(), words: 0 }
     }
 
+    pub fn find(&self, section: Section) -> Option<usize> {
+        self.sections.iter().find(|(known, _)| *known == section).map(|&(_, offset)| offset)
+    }
+
     /// The offset of `section`, which gets room for `words` if it is new.
     pub fn offset(&mut self, section: Section, words: usize) -> usize {
-        if let Some(&(_, offset)) = self.sections.iter().find(|(known, _)| *known == section) {
+        if let Some(offset) = self.find(section) {
             return offset;
         }
         let offset = self.words;
@@ -94,11 +113,25 @@ impl Table {
                         batch.slots().map(|slot| [first_row(cache, slot), batch.layout.cached(cache, slot), 0]);
                     write(words, [segments, 0, 0], records);
                 }
-                Section::Bans => {
-                    let bans = batch.segments.clone().map(|segment| batch.call.sampling(segment).banned);
-                    let token = |ban: Option<u32>| ban.unwrap_or(u32::MAX) as usize;
-                    write(words, [segments, 0, 0], bans.map(|[first, second]| [token(first), token(second), 0]));
+                Section::Slots => write(words, [segments, 0, 0], batch.slots().map(|slot| [slot, 0, 0])),
+                Section::Settings(space) => {
+                    let mut adjusted = 0;
+                    let records = batch.samplings().zip(batch.spans(space)).flat_map(|(sampling, span)| {
+                        adjusted += sampling.adjustments.len();
+                        settings(&sampling, span.position, adjusted)
+                    });
+                    write_records(words, [[segments as u32, 0, 0, 0]].into_iter().chain(records));
                 }
+                Section::Adjustments => {
+                    let all = batch.samplings().flat_map(|sampling| sampling.adjustments);
+                    write_records(words, all.map(|one| [one.token, one.divisor.to_bits(), one.term.to_bits(), 0]));
+                }
+                Section::Masks(len) => {
+                    for (sampling, words) in batch.samplings().zip(words.chunks_mut(len)) {
+                        sampling.allowed.into_iter().for_each(|allowed| words.copy_from_slice(&allowed[..len]));
+                    }
+                }
+                Section::Homes => {}
                 Section::Tokens(space) => {
                     let Input::Tokens(tokens) = batch.call.input else { unreachable!("the session checks the input") };
                     let tokens = &tokens[batch.rows(space)];
@@ -109,10 +142,23 @@ impl Table {
     }
 }
 
+/// The records of a segment whose adjustments end at `end`.
+fn settings(sampling: &Sampling, position: usize, end: usize) -> [[u32; RECORD_WORDS]; SETTING_RECORDS] {
+    let ([first, second], [low, high]) = (sampling.banned.map(|ban| ban.unwrap_or(u32::MAX)), sampling.key(position));
+    let temperature = sampling.temperature;
+    let coldness = if temperature > 0.0 { temperature.clamp(TEMPERATURES.0, TEMPERATURES.1).recip() } else { 0.0 };
+    [
+        [first, second, low, high],
+        [coldness, sampling.top_k as f32, sampling.top_p, sampling.min_p].map(f32::to_bits),
+        [(end - sampling.adjustments.len()) as u32, end as u32, sampling.allowed.is_some().into(), 0],
+    ]
+}
+
 fn write(words: &mut [u32], header: [usize; 3], records: impl Iterator<Item = [usize; 3]>) {
-    let mut at = 0;
-    for [first, second, third] in [header].into_iter().chain(records) {
-        words[at..at + RECORD_WORDS].copy_from_slice(&[first as u32, second as u32, third as u32, 0]);
-        at += RECORD_WORDS;
-    }
+    let all = [header].into_iter().chain(records);
+    write_records(words, all.map(|[first, second, third]| [first as u32, second as u32, third as u32, 0]));
+}
+
+fn write_records(words: &mut [u32], records: impl Iterator<Item = [u32; RECORD_WORDS]>) {
+    words.as_chunks_mut().0.iter_mut().zip(records).for_each(|(place, record)| *place = record);
 }

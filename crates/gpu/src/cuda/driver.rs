@@ -190,6 +190,9 @@ impl Drop for Staging {
     }
 }
 
+/// A kernel must ask for more shared memory than this.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+
 /// A loaded kernel.
 pub struct Function {
     stream: Arc<Stream>,
@@ -210,6 +213,13 @@ impl Function {
         let name = CString::new(name).expect("a kernel's name has no NUL");
         // SAFETY: the module is loaded.
         loaded.function = Handle(stream.enter(|_| unsafe { cu::module::get_function(loaded.module.0, name) })?);
+        if shared_bytes > DEFAULT_SHARED_BYTES {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is loaded.
+            stream.enter(|_| unsafe {
+                cu::function::set_function_attribute(loaded.function.0, limit, shared_bytes as i32)
+            })?;
+        }
         Ok(loaded)
     }
 }

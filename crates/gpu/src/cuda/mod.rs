@@ -45,7 +45,8 @@ pub struct Card {
 /// What kernels may assume of a card of compute capability `architecture` / 10.
 pub fn hardware(architecture: i32, multiprocessors: usize) -> Hardware {
     let (tensor_cores, overlap) = (architecture >= 80, architecture >= 90);
-    Hardware { plane: 32, units: 1024, shared_bytes: 48 << 10, cores: multiprocessors, tensor_cores, overlap }
+    let shared_bytes = if tensor_cores { 96 << 10 } else { 48 << 10 };
+    Hardware { plane: 32, units: 1024, shared_bytes, cores: multiprocessors, ptx: true, tensor_cores, overlap }
 }
 
 pub fn find() -> Result<Vec<Gpu>, String> {
@@ -156,9 +157,8 @@ impl Device for Cuda {
         self.card.hardware
     }
 
-    /// Kernels index with 32 bits, and may overshoot a little.
     fn max_words(&self) -> usize {
-        1 << 31
+        usize::MAX
     }
 
     fn buffer(&self, words: usize) -> Result<Buffer, Error> {
@@ -205,7 +205,7 @@ impl Device for Cuda {
             cubes: dispatch.cubes,
             addresses: dispatch.bindings.iter().map(address).collect(),
             // Kernels read the table before they wait, so the first one must start after the copy.
-            overlaps: self.card.hardware.overlap && at > 0,
+            overlaps: self.card.hardware.overlap && dispatch.early && at > 0,
         }));
         // SAFETY: lowering sizes every buffer for its kernels, and the session checks each call against the model.
         // The recording owns the table and the host memory, and is dropped before the other buffers and functions.

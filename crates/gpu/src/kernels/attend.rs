@@ -3,14 +3,16 @@
 //! A team shares the channels of one query, and runs an online softmax over every `splits`th key. The teams of a
 //! query merge at the end. One query and many splits suit decoding; many queries and few splits suit an encoder.
 
-use antiphon_graph::Heads;
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Packed, Quad, Words,
+    Hardware, Quad, Words,
     cube::{Fold, UNITS, await_inputs, cube_fold, cube_index, team_fold, unit_index},
-    heads::{Attention, Operand, end_key, first_key, head_channel, key_index, level},
-    math::{LOWEST, MASKED, four, splat, total},
+    heads::{
+        Attention, Operand, Results, end_key, first_key, gate_factor, head_channel, head_factor, key_index, level,
+        result_start,
+    },
+    math::{LOWEST, MASKED, quad_at, splat, total},
     packed,
     table::{row_count, span_of, tile_at},
 };
@@ -28,9 +30,6 @@ pub struct Attend {
     pub splits: usize,
     /// Keys that a team holds at once.
     pub batch: usize,
-    /// Cubes that share out the keys of one query and head. If there are several, each writes its own result and
-    /// then the logarithm of its weight, for [`merge`], and nothing is fresh.
-    pub parts: usize,
 }
 
 impl Attend {
@@ -52,7 +51,7 @@ impl Attend {
 /// Fetches this unit's part of a batch of keys and values from `first`. Keys beyond `last` repeat it.
 #[cube]
 fn fetch_batch(
-    cache: &[Packed],
+    cache: &[Words],
     origin: usize,
     first: usize,
     last: usize,
@@ -77,7 +76,7 @@ fn fetch_batch(
 #[cube]
 fn staged_quad(staged: &[f32], place: usize, #[comptime] own: usize, #[comptime] spec: Attend) -> Quad {
     let at = place * spec.channels() + unit_index() % spec.lanes * 8 + (own / 2 * spec.lanes * 8 + own % 2 * 4);
-    four::<f32>(staged[at], staged[at + 1], staged[at + 2], staged[at + 3])
+    quad_at(staged, at)
 }
 
 #[cube]
@@ -85,25 +84,29 @@ pub fn attend(
     spans: &[Words],
     places: &[Words],
     turns: &[f32],
+    query_gain: &[f32],
     queries: &[f32],
+    gates: &[f32],
+    key_gain: &[f32],
     keys: &[f32],
     values: &[f32],
-    cache: &mut [Packed],
+    cache: &mut [Words],
     out: &mut [f32],
     #[comptime] spec: Attend,
     #[comptime] hardware: Hardware,
 ) {
     let attention = spec.attention;
     let layout = attention.cache;
+    let results = attention.results;
     let quads = spec.own_octets() * 2;
     let channels = spec.channels();
     let units = spec.units();
     // Units this far apart have the same channels of the same query.
     let stride = spec.lanes * spec.queries;
 
-    let part = cube_index() % spec.parts;
-    let head = cube_index() / spec.parts % layout.heads.query;
-    let tile = tile_at(spans, cube_index() / (spec.parts * layout.heads.query), spec.queries);
+    let head = cube_index() % layout.heads.query;
+    let part = cube_index() / layout.heads.query % results.parts;
+    let tile = tile_at(spans, cube_index() / (results.parts * layout.heads.query), spec.queries);
     if tile.len == 0 {
         terminate!();
     }
@@ -116,8 +119,8 @@ pub fn attend(
     let cached = if spec.fresh.is_some() { level } else { place.len };
     let mut from = first_key(level, attention.reach);
     let mut to = end_key(level + tile.len - 1, cached, attention.reach);
-    if comptime![spec.parts > 1] {
-        let share = (to - from + (spec.parts - 1)) / spec.parts;
+    if comptime![results.parts > 1] {
+        let share = (to - from + (results.parts - 1)) / results.parts;
         from += part * share;
         to = min(from + share, to);
     }
@@ -139,16 +142,23 @@ pub fn attend(
     let merging = comptime![hardware.plane.max(stride)];
     let mut staged =
         Shared::<[f32]>::new_slice(comptime![((spec.queries + 2) * channels).max(units / merging * stride * 8)]);
+    let shared = head / layout.sharers();
+    let query_factor = head_factor(queries, tile, min(query, tile.len - 1), head, spec.lanes, attention.query);
+    let mut key_factor = 1.0f32;
+    if spec.fresh.is_some() {
+        key_factor =
+            head_factor(keys, tile, 0usize, shared, spec.lanes, comptime![spec.fresh.expect("checked above")[0]]);
+    }
     for at in range_stepped(unit, spec.queries * channels, units) {
         let within = min(at / channels, tile.len - 1);
         let channel = at % channels;
-        let value = head_channel(queries, turns, tile, within, head, channel, attention.query);
+        let value = head_channel(queries, query_gain, turns, tile, within, head, channel, attention.query);
         if spec.fresh.is_some() {
             let fresh = comptime![spec.fresh.expect("checked above")];
-            let shared = head / layout.sharers();
-            let key = head_channel(keys, turns, tile, 0usize, shared, channel, comptime![fresh[0]]);
-            staged[at + channels * 2] = head_channel(values, turns, tile, 0usize, shared, channel, comptime![fresh[1]]);
-            staged[at + channels] = key;
+            let key = head_channel(keys, key_gain, turns, tile, 0usize, shared, channel, comptime![fresh[0]]);
+            staged[at + channels * 2] =
+                head_channel(values, key_gain, turns, tile, 0usize, shared, channel, comptime![fresh[1]]);
+            staged[at + channels] = key * key_factor;
         }
         staged[at] = value * attention.scale.get();
     }
@@ -158,20 +168,21 @@ pub fn attend(
     let mut sums = Array::<Quad>::new(quads);
     #[unroll]
     for own in 0..quads {
-        factors[own] = staged_quad(&staged, query, own, spec);
+        factors[own] = staged_quad(&staged, query, own, spec) * splat(query_factor);
         sums[own] = splat(0.0f32);
     }
     let mut top = LOWEST.runtime();
     let mut weight = 0.0f32;
     if spec.fresh.is_some() {
-        // The first team's softmax starts from the fresh key.
+        // The softmax of the first part's first team starts from the fresh key.
+        let starts = split == 0 && part == 0;
         let mut products = splat(0.0f32);
         #[unroll]
         for own in 0..spec.own_octets() {
             let key_low = staged_quad(&staged, 1usize, own * 2, spec);
             let key_high = staged_quad(&staged, 1usize, own * 2 + 1, spec);
             products += factors[own * 2] * key_low + factors[own * 2 + 1] * key_high;
-            if split == 0 {
+            if starts {
                 sums[own * 2] = staged_quad(&staged, 2usize, own * 2, spec);
                 sums[own * 2 + 1] = staged_quad(&staged, 2usize, own * 2 + 1, spec);
                 let octet = unit + own * spec.lanes;
@@ -189,8 +200,8 @@ pub fn attend(
                 }
             }
         }
-        top = team_fold(total(products), 1usize, spec.lanes, Fold::Sum);
-        weight = f32::cast_from(split == 0);
+        top = select(starts, team_fold(total(products), 1usize, spec.lanes, Fold::Sum), top);
+        weight = f32::cast_from(starts);
     }
 
     let round = spec.splits * spec.batch;
@@ -202,7 +213,7 @@ pub fn attend(
             let mut products = splat(0.0f32);
             #[unroll]
             for own in 0..quads {
-                let channels = packed::widen(&held, key * quads + own / 2 * 2, own % 2, layout.format);
+                let channels = packed::widen(&held, key * quads + own / 2 * 2, own % 2, layout.format, hardware);
                 products = fma(factors[own], channels, products);
             }
             let score = team_fold(total(products), 1usize, spec.lanes, Fold::Sum);
@@ -223,7 +234,7 @@ pub fn attend(
             weight += share;
             #[unroll]
             for own in 0..quads {
-                let channels = packed::widen(&held, key * quads + own / 2 * 2 + 1, own % 2, layout.format);
+                let channels = packed::widen(&held, key * quads + own / 2 * 2 + 1, own % 2, layout.format, hardware);
                 sums[own] = fma(splat(share), channels, sums[own]);
             }
         }
@@ -237,11 +248,10 @@ pub fn attend(
     // The highest key weighs one, so only a part with no keys has less.
     let whole = max(cube_fold(weight * fade, stride, units, Fold::Sum, hardware), 0.5f32);
     let share = fade / whole;
-    let pitch = layout.heads.dim + (spec.parts > 1) as usize;
-    let first = (((tile.span.start + tile.first) * layout.heads.query + head) * spec.parts + part) * pitch;
-    if comptime![spec.parts > 1] {
+    let first_row = tile.span.start + tile.first;
+    if comptime![results.parts > 1] {
         if unit == 0 {
-            out[first + layout.heads.dim] = highest + whole.ln();
+            out[result_start(first_row, head, part, results) + layout.heads.dim] = highest + whole.ln();
         }
     }
     #[unroll]
@@ -265,28 +275,33 @@ pub fn attend(
             let within = at / (spec.lanes * 8);
             let channel = at % (spec.lanes * 8) + own * spec.lanes * 8;
             if within < tile.len && channel < layout.heads.dim {
-                out[first + within * (layout.heads.query * pitch) + channel] = sum;
+                let gate =
+                    gate_factor(gates, first_row + within, head * layout.heads.dim + channel, results.own_gate());
+                out[result_start(first_row + within, head, part, results) + channel] = sum * gate;
             }
         }
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Merge {
-    pub heads: Heads,
-    pub parts: usize,
-}
-
 /// Averages the results of an attention's parts by their weights, with one unit for each output.
 #[cube]
-pub fn merge(spans: &[Words], parts: &[f32], out: &mut [f32], #[comptime] spec: Merge, #[comptime] hardware: Hardware) {
+pub fn merge(
+    spans: &[Words],
+    parts: &[f32],
+    gates: &[f32],
+    out: &mut [f32],
+    #[comptime] spec: Results,
+    #[comptime] hardware: Hardware,
+) {
     let dim = spec.heads.dim;
     let index = cube_index() * UNITS + unit_index();
-    if index / (spec.heads.query * dim) >= row_count(spans) {
+    let width = spec.heads.query * dim;
+    if index / width >= row_count(spans) {
         terminate!();
     }
     let first = index / dim * (spec.parts * (dim + 1));
     await_inputs(hardware);
+    let gate = gate_factor(gates, index / width, index % width, spec.gate);
     let mut top = LOWEST.runtime();
     #[unroll]
     for part in 0..spec.parts {
@@ -300,5 +315,5 @@ pub fn merge(spans: &[Words], parts: &[f32], out: &mut [f32], #[comptime] spec: 
         sum += weight * parts[first + part * (dim + 1) + index % dim];
         whole += weight;
     }
-    out[index] = sum / whole;
+    out[index] = sum / whole * gate;
 }

@@ -94,3 +94,24 @@ pub fn cube_fold(
     }
     team_fold(folded, stride, comptime![readers * stride], how)
 }
+
+/// Sums each of `count` values over a team of `lanes`, with far fewer shuffles than folding each. Both are powers of
+/// two. A unit is left with `count / lanes` of the sums, or one, at the start of `values`. Returns which is its first.
+#[cube]
+pub fn scattered_sums(values: &mut Array<f32>, #[comptime] count: usize, #[comptime] lanes: usize) -> usize {
+    let halvings = comptime![count.min(lanes).ilog2() as usize];
+    #[unroll]
+    for step in 0..halvings {
+        let half = comptime![count >> (step + 1)];
+        let distance = comptime![lanes >> (step + 1)];
+        let upper = unit_index() & distance != 0;
+        #[unroll]
+        for at in 0..half {
+            let given = select(upper, values[at], values[at + half]);
+            let kept = select(upper, values[at + half], values[at]);
+            values[at] = kept + plane_shuffle_xor(given, comptime![distance as u32]);
+        }
+    }
+    values[0] = team_fold(values[0], 1usize, comptime![lanes >> halvings], Fold::Sum);
+    unit_index() % lanes / comptime![lanes >> halvings] * comptime![count >> halvings]
+}

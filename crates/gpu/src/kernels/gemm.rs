@@ -3,17 +3,19 @@
 //!
 //! On tensor cores the staged values are bf16; otherwise they are f32. Either way a unit ends up with quads of
 //! neighbouring columns. The source must have no norm.
+//!
+//! The rows of a routed product are taken in the order that [`super::experts::group`] gives, one expert to a tile.
 
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Inputs, Outputs, Packed, Quad, Words,
+    Hardware, Inputs, Outputs, Pair, Quad, Words,
     cube::{await_inputs, cube_index, unit_index},
     math::{four, splat},
     packed,
-    product::{Product, activated, bias_of, residual_index},
+    product::{Product, activated, addend_of, bias_of, matrix_start, residual_index},
     source::{Row, Source, load_quad, locate},
-    table::row_count,
+    table::{row_count, tile_at},
     tensor,
 };
 
@@ -37,7 +39,7 @@ impl Tile {
         (self.rows + self.columns) * self.pitch() * 16
     }
 
-    /// Rows or columns that the cube fetches with one octet for each unit.
+    /// Rows or bundles that the cube fetches with one octet for each unit.
     fn sweep(self) -> usize {
         self.units / self.octets
     }
@@ -64,6 +66,10 @@ pub struct Gemm {
 impl Gemm {
     pub fn cubes_across(self) -> usize {
         self.product.columns.div_ceil(self.tile.columns)
+    }
+
+    fn column_passes(self) -> usize {
+        (self.tile.columns / self.product.bundle()).div_ceil(self.tile.sweep())
     }
 
     /// The source, counted in words.
@@ -131,29 +137,29 @@ fn stage(
     }
 }
 
-/// Beyond the matrix it repeats the last column and octet, whose products are dropped or have a zero factor.
+/// What it fetches from beyond the matrix has its products dropped, or meets a zero factor.
 #[cube]
 fn fetch_columns(
-    weights: &[Packed],
-    scales: &[u32],
+    weights: &[Words],
+    sides: &[Pair],
+    matrix: usize,
     first: usize,
     octet: usize,
     held: &mut Array<Words>,
     #[comptime] spec: Gemm,
 ) {
-    let octets = spec.product.octets();
+    let packing = spec.product.packing();
     #[unroll]
-    for pass in 0..spec.tile.columns.div_ceil(spec.tile.sweep()) {
-        let column = min(first + pass * spec.tile.sweep(), spec.product.columns - 1);
-        packed::fetch_scaled(
-            weights,
-            scales,
-            column * octets + min(octet, octets - 1),
-            held,
-            pass,
-            spec.product.format,
-        );
+    for pass in 0..spec.column_passes() {
+        let at = comptime![pass * packing.bundle()];
+        packed::fetch_bundle(weights, sides, matrix, first + pass * spec.tile.sweep(), octet, held, at, packing);
     }
+}
+
+/// The row that comes at `place` in the order of the tiles.
+#[cube]
+fn row_at(order: &[u32], place: usize, #[comptime] spec: Product) -> usize {
+    if spec.routed.is_some() { order[place] as usize } else { place }
 }
 
 #[cube]
@@ -241,6 +247,7 @@ fn finish(
     sums: Quad,
     row: usize,
     column: usize,
+    addend: &[f32],
     residual: &[Outputs],
     #[comptime] part: usize,
     #[comptime] spec: Product,
@@ -251,7 +258,13 @@ fn finish(
     #[unroll]
     for within in 0..vector {
         let at = (part * vector + within) * group;
-        values.insert(within, activated(sums.extract(at), sums.extract(at + group - 1), spec));
+        let mut first = sums.extract(at);
+        let mut last = sums.extract(at + group - 1);
+        if spec.addend.is_some() {
+            first += addend_of(addend, row, column + at, spec);
+            last += addend_of(addend, row, column + (at + group - 1), spec);
+        }
+        values.insert(within, activated(first, last, spec));
     }
     if spec.residual.is_some() {
         let channel = min(column / group + part * vector, spec.width() - vector);
@@ -265,9 +278,13 @@ pub fn gemm(
     spans: &[Words],
     parent: &[Words],
     x: &[Inputs],
-    weights: &[Packed],
-    scales: &[u32],
+    groups: &[Words],
+    order: &[u32],
+    homes: &[u32],
+    weights: &[Words],
+    sides: &[Pair],
     bias: &[f32],
+    addend: &[f32],
     residual: &[Outputs],
     out: &mut [Outputs],
     #[comptime] spec: Gemm,
@@ -276,23 +293,32 @@ pub fn gemm(
     let tile = spec.tile;
     let product = spec.product;
     let row_passes = tile.rows / tile.sweep();
-    let column_passes = tile.columns.div_ceil(tile.sweep());
-    let top = cube_index() / spec.cubes_across() * tile.rows;
+    let bundle = product.bundle();
+    let mut top = cube_index() / spec.cubes_across() * tile.rows;
     let leftmost = cube_index() % spec.cubes_across() * tile.columns;
-    let count = row_count(spans);
+    let mut count = row_count(spans);
+    let mut matrix = 0usize;
+    if product.routed.is_some() {
+        await_inputs(hardware);
+        let found = tile_at(groups, cube_index() / spec.cubes_across(), tile.rows);
+        top = found.span.start + found.first;
+        count = top + found.len;
+        matrix = matrix_start(homes, found.segment, comptime![product.routed.expect("checked above")]);
+    }
     if top >= count {
         terminate!();
     }
 
-    // This unit stages one octet of every `sweep`th row and column.
+    // This unit stages one octet of every `sweep`th row and bundle.
     let line = unit_index() / tile.octets;
     let octet = unit_index() % tile.octets;
-    let mut held_columns = packed::registers(column_passes);
-    fetch_columns(weights, scales, leftmost + line, octet, &mut held_columns, spec);
+    let mut held_columns = packed::registers(spec.column_passes() * bundle);
+    fetch_columns(weights, sides, matrix, leftmost / bundle + line, octet, &mut held_columns, spec);
     let mut rows = Sequence::<Row>::new();
     #[unroll]
     for pass in 0..row_passes {
-        rows.push(locate(spans, parent, min(top + line + pass * tile.sweep(), count - 1), spec.stored()));
+        let row = row_at(order, min(top + line + pass * tile.sweep(), count - 1), product);
+        rows.push(locate(spans, parent, row, spec.stored()));
     }
     await_inputs(hardware);
     let mut held_rows = Array::<Quad>::new(row_passes * 2);
@@ -317,15 +343,15 @@ pub fn gemm(
             }
         }
         #[unroll]
-        for pass in 0..column_passes {
-            let column = line + pass * tile.sweep();
+        for pass in 0..spec.column_passes() * bundle {
+            let column = (line + pass / bundle * tile.sweep()) * bundle + pass % bundle;
             if column < tile.columns {
                 if tile.tensor_cores {
                     let weights = packed::as_bf16(&held_columns, pass, product.format, hardware);
                     right[staged_column(column, tile) * tile.pitch() + octet] = weights;
                 } else {
-                    let low = packed::widen(&held_columns, pass, 0usize, product.format);
-                    let high = packed::widen(&held_columns, pass, 1usize, product.format);
+                    let low = packed::widen(&held_columns, pass, 0usize, product.format, hardware);
+                    let high = packed::widen(&held_columns, pass, 1usize, product.format, hardware);
                     stage(&mut right, staged_column(column, tile), low, high, tile, hardware);
                 }
             }
@@ -333,7 +359,7 @@ pub fn gemm(
         sync_cube();
         if step + 1 < steps {
             let next = (step + 1) * tile.octets + octet;
-            fetch_columns(weights, scales, leftmost + line, next, &mut held_columns, spec);
+            fetch_columns(weights, sides, matrix, leftmost / bundle + line, next, &mut held_columns, spec);
             fetch_rows(x, &rows, next, &mut held_rows, spec);
         }
         if tile.tensor_cores {
@@ -347,6 +373,11 @@ pub fn gemm(
     // Every load comes before the first store, which the compiler would not move it past.
     let vector = product.vector();
     let parts = 4 / product.group() / vector;
+    let mut own_rows = Array::<usize>::new(tile.own_rows());
+    #[unroll]
+    for own in 0..tile.own_rows() {
+        own_rows[own] = row_at(order, min(top + own_row(own, tile), count - 1), product);
+    }
     let mut results = Array::<Outputs>::new(tile.own_quads() * tile.own_rows() * parts);
     #[unroll]
     for quad in 0..tile.own_quads() {
@@ -358,18 +389,18 @@ pub fn gemm(
         }
         #[unroll]
         for at in 0..tile.own_rows() * parts {
-            let row = min(top + own_row(at / parts, tile), count - 1);
             let biased = own_sums(&sums, at / parts, quad, tile) + terms;
-            results[quad * tile.own_rows() * parts + at] = finish(biased, row, column, residual, at % parts, product);
+            results[quad * tile.own_rows() * parts + at] =
+                finish(biased, own_rows[at / parts], column, addend, residual, at % parts, product);
         }
     }
     #[unroll]
     for at in 0..tile.own_quads() * tile.own_rows() * parts {
-        let row = top + own_row(at / parts % tile.own_rows(), tile);
+        let own = comptime![at / parts % tile.own_rows()];
         let channel =
             (leftmost + own_column(at / parts / tile.own_rows(), tile)) / product.group() + at % parts * vector;
-        if row < count && channel < product.width() {
-            out[(row * product.width() + channel) / vector] = results[at];
+        if top + own_row(own, tile) < count && channel < product.width() {
+            out[(own_rows[own] * product.width() + channel) / vector] = results[at];
         }
     }
 }

@@ -4,13 +4,13 @@
 //! zeros. Attention over a segment's own rows stores them in a scratch cache first. A kernel's `places` say which
 //! rows of the cache each segment has.
 
-use antiphon_graph::{Heads, Pairing, Precision, Reach};
+use antiphon_graph::{Format, Heads, Pairing, Reach};
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Packed, Quad, Real, Strided, Words,
-    cube::{Fold, UNITS, await_inputs, cube_fold, cube_index, unit_index},
-    math::{LOWEST, reduce_angle, splat},
+    Hardware, Quad, Real, Strided, Words,
+    cube::{Fold, UNITS, await_inputs, cube_fold, cube_index, team_fold, unit_index},
+    math::{LOWEST, reduce_angle, sigmoid, splat},
     packed,
     table::{Tile, span_of, tile_at},
 };
@@ -19,7 +19,7 @@ use super::{
 pub struct Cache {
     pub heads: Heads,
     /// F32 or bf16.
-    pub format: Precision,
+    pub format: Format,
 }
 
 impl Cache {
@@ -61,13 +61,50 @@ pub struct Rotation {
 pub struct Operand {
     pub rows: Strided,
     pub dim: usize,
+    /// The epsilon of an RMS norm of each head, which comes before the rotation.
+    pub norm: Option<Real>,
     pub rotation: Option<Rotation>,
 }
 
-/// One channel of a head in row `within` of a tile, rotated. It is zero beyond the head.
+#[cube]
+fn head_start(tile: Tile, within: usize, head: usize, #[comptime] operand: Operand) -> usize {
+    (tile.span.start + tile.first + within) * operand.rows.stride + operand.rows.offset + head * operand.dim
+}
+
+/// What the norm divides out of a head in row `within` of a tile, as a factor, found by a team of `lanes`.
+#[cube]
+pub fn head_factor(
+    x: &[f32],
+    tile: Tile,
+    within: usize,
+    head: usize,
+    #[comptime] lanes: usize,
+    #[comptime] operand: Operand,
+) -> f32 {
+    let mut factor = 1.0f32;
+    if operand.norm.is_some() {
+        let start = head_start(tile, within, head, operand);
+        let rounds = comptime![operand.dim.div_ceil(lanes)];
+        let short = comptime![rounds <= 16];
+        let mut squares = 0.0f32;
+        #[unroll(short)]
+        for round in 0..rounds {
+            let channel = round * lanes + unit_index() % lanes;
+            let value = x[start + min(channel, operand.dim - 1)];
+            squares += select(channel < operand.dim, value * value, 0.0f32);
+        }
+        let mean = team_fold(squares, 1usize, lanes, Fold::Sum) / operand.dim as f32;
+        factor = (mean + comptime![operand.norm.expect("checked above").get()]).inverse_sqrt();
+    }
+    factor
+}
+
+/// One channel of a head in row `within` of a tile, times its gain and rotated. It still lacks the [`head_factor`],
+/// and is zero beyond the head.
 #[cube]
 pub fn head_channel(
     x: &[f32],
+    gain: &[f32],
     turns: &[f32],
     tile: Tile,
     within: usize,
@@ -75,10 +112,12 @@ pub fn head_channel(
     channel: usize,
     #[comptime] operand: Operand,
 ) -> f32 {
-    let row = tile.first + within;
-    let base = (tile.span.start + row) * operand.rows.stride + operand.rows.offset + head * operand.dim;
+    let base = head_start(tile, within, head, operand);
     let own = min(channel, operand.dim - 1);
     let mut value = x[base + own];
+    if operand.norm.is_some() {
+        value *= gain[own];
+    }
     if operand.rotation.is_some() {
         let rotation = comptime![operand.rotation.expect("checked above")];
         let partner = if comptime![rotation.pairing == Pairing::Adjacent] {
@@ -86,8 +125,11 @@ pub fn head_channel(
         } else {
             (own + rotation.pairs) % (2 * rotation.pairs)
         };
-        let other = x[base + min(partner, operand.dim - 1)];
-        let angle = reduce_angle((tile.span.position + row) as f32 * turns[own]);
+        let mut other = x[base + min(partner, operand.dim - 1)];
+        if operand.norm.is_some() {
+            other *= gain[min(partner, operand.dim - 1)];
+        }
+        let angle = reduce_angle((tile.span.position + tile.first + within) as f32 * turns[own]);
         value = value * angle.cos() + other * angle.sin();
     }
     select(channel < operand.dim, value, 0.0f32)
@@ -97,6 +139,7 @@ pub fn head_channel(
 #[cube]
 pub fn head_quad(
     x: &[f32],
+    gain: &[f32],
     turns: &[f32],
     tile: Tile,
     within: usize,
@@ -107,7 +150,7 @@ pub fn head_quad(
     let mut quad = splat(0.0f32);
     #[unroll]
     for at in 0..4usize {
-        quad.insert(at, head_channel(x, turns, tile, within, head, channel + at, operand));
+        quad.insert(at, head_channel(x, gain, turns, tile, within, head, channel + at, operand));
     }
     quad
 }
@@ -120,6 +163,47 @@ pub struct Attention {
     pub reach: Reach,
     /// The cache holds the whole stream, so a segment's first query is level with the key at its position.
     pub appends: bool,
+    pub results: Results,
+}
+
+/// How the results of an attention are written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Results {
+    pub heads: Heads,
+    /// They are multiplied by its sigmoid.
+    pub gate: Option<Strided>,
+    /// Cubes that share out the keys of one query and head. If there are several, each writes its own result and then
+    /// the logarithm of its weight, and [`super::attend::merge`] applies the gate.
+    pub parts: usize,
+}
+
+impl Results {
+    /// Values that one part writes for one head.
+    pub fn pitch(self) -> usize {
+        self.heads.dim + usize::from(self.parts > 1)
+    }
+
+    /// The gate that a part applies itself.
+    pub(super) fn own_gate(self) -> Option<Strided> {
+        self.gate.filter(|_| self.parts == 1)
+    }
+}
+
+/// Where a part's result for one head of one row starts.
+#[cube]
+pub fn result_start(row: usize, head: usize, part: usize, #[comptime] results: Results) -> usize {
+    ((row * results.heads.query + head) * results.parts + part) * results.pitch()
+}
+
+/// The factor for one channel of a row of results.
+#[cube]
+pub fn gate_factor(gates: &[f32], row: usize, channel: usize, #[comptime] gate: Option<Strided>) -> f32 {
+    let mut factor = 1.0f32;
+    if comptime![gate.is_some()] {
+        let rows = comptime![gate.expect("checked above")];
+        factor = sigmoid(gates[row * rows.stride + rows.offset + channel]);
+    }
+    factor
 }
 
 /// The key that is level with a tile's first row.
@@ -157,9 +241,10 @@ pub fn store(
     spans: &[Words],
     places: &[Words],
     turns: &[f32],
+    gain: &[f32],
     keys: &[f32],
     values: &[f32],
-    cache: &mut [Packed],
+    cache: &mut [Words],
     #[comptime] spec: Store,
     #[comptime] hardware: Hardware,
 ) {
@@ -174,10 +259,12 @@ pub fn store(
     let row = span_of(places, tile.segment).start + level(tile, spec.appends);
     let at = key_index(row, head * spec.cache.sharers(), spec.cache) + octet;
     await_inputs(hardware);
-    let key_low = head_quad(keys, turns, tile, 0usize, head, octet * 8, spec.keys);
-    let key_high = head_quad(keys, turns, tile, 0usize, head, octet * 8 + 4, spec.keys);
-    let value_low = head_quad(values, turns, tile, 0usize, head, octet * 8, spec.values);
-    let value_high = head_quad(values, turns, tile, 0usize, head, octet * 8 + 4, spec.values);
+    let lanes = comptime![hardware.plane.min(1 << octets.trailing_zeros())];
+    let factor = splat(head_factor(keys, tile, 0usize, head, lanes, spec.keys));
+    let key_low = head_quad(keys, gain, turns, tile, 0usize, head, octet * 8, spec.keys) * factor;
+    let key_high = head_quad(keys, gain, turns, tile, 0usize, head, octet * 8 + 4, spec.keys) * factor;
+    let value_low = head_quad(values, gain, turns, tile, 0usize, head, octet * 8, spec.values);
+    let value_high = head_quad(values, gain, turns, tile, 0usize, head, octet * 8 + 4, spec.values);
     packed::write(cache, at, key_low, key_high, spec.cache.format, hardware);
     packed::write(cache, at + octets, value_low, value_high, spec.cache.format, hardware);
 }
@@ -199,7 +286,7 @@ pub fn weights(
     places: &[Words],
     head: &[u32],
     queries: &[f32],
-    cache: &[Packed],
+    cache: &[Words],
     out: &mut [f32],
     #[comptime] spec: Weights,
     #[comptime] hardware: Hardware,
@@ -223,7 +310,7 @@ pub fn weights(
             packed::fetch(cache, index, &mut held, 0usize, spec.cache.format);
             #[unroll]
             for within in 0..8usize {
-                let factor = packed::widen(&held, 0usize, within / 4, spec.cache.format).extract(within % 4);
+                let factor = packed::widen(&held, 0usize, within / 4, spec.cache.format, hardware).extract(within % 4);
                 score += factor * queries[query + min(octet * 8 + within, dim - 1)];
             }
         }

@@ -31,6 +31,11 @@ pub fn four<T: Scalar>(a: T, b: T, c: T, d: T) -> Vector<T, Const<4>> {
     vector
 }
 
+#[cube]
+pub fn quad_at(values: &[f32], at: usize) -> Quad {
+    four::<f32>(values[at], values[at + 1], values[at + 2], values[at + 3])
+}
+
 /// Built-in versions overflow for large inputs on some devices, and lose small ones on others.
 #[cube]
 fn tanh(x: f32) -> f32 {
@@ -51,11 +56,28 @@ fn erf(x: f32) -> f32 {
 }
 
 #[cube]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0f32 / (min(-x, 80.0f32).exp() + 1.0f32)
+}
+
+/// ln(1 + x). Near one, a GPU's logarithm is only accurate in absolute terms.
+#[cube]
+pub fn ln_1p(x: f32) -> f32 {
+    let tail = ((0.2f32 - x * (1.0f32 / 6.0f32)) * x - 0.25f32) * x + 1.0f32 / 3.0f32;
+    select(x.abs() < 0.1f32, ((tail * x - 0.5f32) * x + 1.0f32) * x, max(x + 1.0f32, 1e-30f32).ln())
+}
+
+#[cube]
+pub fn silu(x: f32) -> f32 {
+    x / (min(-x, 80.0f32).exp() + 1.0f32)
+}
+
+#[cube]
 pub fn activate(x: f32, #[comptime] activation: Option<Activation>) -> f32 {
     if comptime![activation == Some(Activation::Gelu)] {
         x * 0.5f32 * (erf(x * FRAC_1_SQRT_2) + 1.0f32)
     } else if comptime![activation == Some(Activation::Silu)] {
-        x / (min(-x, 80.0f32).exp() + 1.0f32)
+        silu(x)
     } else if comptime![activation == Some(Activation::Tanh)] {
         tanh(x)
     } else {

@@ -9,6 +9,7 @@
     clippy::collapsible_if,
     clippy::manual_div_ceil,
     clippy::manual_is_multiple_of,
+    clippy::needless_range_loop,
     clippy::too_many_arguments,
     clippy::unnecessary_unwrap,
     reason = "`#[cube]` code is a subset of Rust, with one argument per buffer"
@@ -17,6 +18,8 @@
 pub mod attend;
 pub mod choose;
 pub mod cube;
+pub mod delta;
+pub mod experts;
 pub mod flash;
 pub mod gemm;
 pub mod gemv;
@@ -25,27 +28,25 @@ pub mod heads;
 mod math;
 pub mod packed;
 pub mod product;
+mod ptx;
 pub mod rows;
 pub mod source;
 pub mod strip;
 pub mod table;
 mod tensor;
 
-use antiphon_graph::Precision;
 use cubecl::prelude::*;
 
 define_size!(pub InputWidth);
 define_size!(pub OutputWidth);
-define_size!(pub PackedWidth);
 
 type Quad = Vector<f32, Const<4>>;
 type Words = Vector<u32, Const<4>>;
+type Pair = Vector<u32, Const<2>>;
 /// As many activations as the alignment of a kernel's input lets it load at once.
 type Inputs = Vector<f32, InputWidth>;
 /// As many as it can store at once.
 type Outputs = Vector<f32, OutputWidth>;
-/// One load of [`packed`] values.
-type Packed = Vector<u32, PackedWidth>;
 
 /// What kernels and their launch sizes may assume of a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,6 +59,8 @@ pub struct Hardware {
     pub shared_bytes: usize,
     /// How many cubes it takes to occupy the device.
     pub cores: usize,
+    /// It takes NVIDIA's assembly language.
+    pub ptx: bool,
     /// It has NVIDIA's bf16 matrix instructions.
     pub tensor_cores: bool,
     /// A kernel can start before the previous one ends. See [`cube::await_inputs`].
@@ -100,8 +103,16 @@ pub enum Kernel {
     Store(heads::Store),
     Weights(heads::Weights),
     Attend(attend::Attend),
-    Merge(attend::Merge),
+    Merge(heads::Results),
     Flash(heads::Attention),
+    DeltaStep(delta::Step),
+    Convolve(delta::Layer),
+    Scan(delta::Scan),
+    Finish(delta::Layer),
+    Route(experts::Route),
+    Group(experts::Routes),
+    Mix(experts::Mix),
+    Survey(choose::Choose),
     Choose(choose::Choose),
 }
 
@@ -123,6 +134,14 @@ impl Kernel {
             Self::Attend(_) => "attend",
             Self::Merge(_) => "merge",
             Self::Flash(_) => "flash",
+            Self::DeltaStep(_) => "delta_step",
+            Self::Convolve(_) => "convolve",
+            Self::Scan(_) => "scan",
+            Self::Finish(_) => "finish",
+            Self::Route(_) => "route",
+            Self::Group(_) => "group_visits",
+            Self::Mix(_) => "mix_experts",
+            Self::Survey(_) => "survey",
             Self::Choose(_) => "choose",
         }
     }
@@ -133,14 +152,20 @@ impl Kernel {
             Self::Strip(spec) => 32 * spec.planes,
             Self::Gemm(spec) => spec.tile.units,
             Self::Attend(spec) => spec.units(),
-            Self::Choose(spec) => spec.units,
+            Self::DeltaStep(delta::Step { teams, .. }) | Self::Scan(delta::Scan { teams, .. }) => teams.units,
+            Self::Route(_) => experts::ROUTE_UNITS,
+            Self::Choose(_) => choose::CHOOSE_UNITS,
             _ => cube::UNITS,
         }
     }
 
     /// It is part of a decoding step, and ends sooner than the next kernel can get ready.
     fn is_brief(self) -> bool {
-        matches!(self, Self::Lookup(_) | Self::Gemv(_) | Self::Strip(_) | Self::Attend(_) | Self::Merge(_))
+        use Kernel::*;
+        matches!(
+            self,
+            Lookup(_) | Gemv(_) | Strip(_) | Attend(_) | Merge(_) | DeltaStep(_) | Route(_) | Mix(_) | Survey(_)
+        )
     }
 
     /// The kernel in CubeCL's intermediate form.
@@ -148,19 +173,17 @@ impl Kernel {
         let cube = CubeDim::new_1d(self.units() as u32);
         let settings = KernelSettings::new(cube.into(), ExecutionMode::Unchecked, AddressType::U32);
         let mut builder = KernelBuilder::new(settings.kernel_name(self.name()));
-        let (input, output, format) = match self {
-            Self::Lookup(spec) => (1, 1, spec.format),
-            Self::Prepare(spec) => (spec.source.vector(), spec.vector(), Precision::F32),
-            Self::Moments(spec) | Self::GroupNorm(spec) => (spec.vector(), spec.vector(), Precision::F32),
+        let (input, output) = match self {
+            Self::Prepare(spec) => (spec.source.vector(), spec.vector()),
+            Self::Moments(spec) | Self::GroupNorm(spec) => (spec.vector(), spec.vector()),
             Self::Gemv(gemv::Gemv { product, .. }) | Self::Strip(strip::Strip { product, .. }) => {
-                (product.source.vector(), 1, product.format)
+                (product.source.vector(), 1)
             }
-            Self::Gemm(spec) => (spec.stored().vector(), spec.product.vector(), spec.product.format),
-            _ => (1, 1, Precision::F32),
+            Self::Gemm(spec) => (spec.stored().vector(), spec.product.vector()),
+            _ => (1, 1),
         };
         builder.scope.register_size::<InputWidth>(input);
         builder.scope.register_size::<OutputWidth>(output);
-        builder.scope.register_size::<PackedWidth>(packed::octet_words(format).min(4));
 
         macro_rules! expand {
             ($kernel:path; $($buffer:ident),*; $($constant:expr),*) => {{
@@ -173,7 +196,7 @@ impl Kernel {
         }
         match self {
             Self::Copy => expand!(rows::copy::expand; from, to;),
-            Self::Lookup(spec) => expand!(rows::lookup::expand; spans, tokens, entries, out; spec, hardware),
+            Self::Lookup(spec) => expand!(rows::lookup::expand; spans, tokens, entries, sides, out; spec, hardware),
             Self::Map(spec) => expand!(rows::map::expand; spans, first, second, out; spec, hardware),
             Self::Prepare(spec) => expand!(rows::prepare::expand; spans, parent, x, gain, shift, out; spec, hardware),
             Self::Moments(spec) => expand!(group_norm::moments::expand; spans, x, out; spec, hardware),
@@ -181,22 +204,54 @@ impl Kernel {
                 expand!(group_norm::normalise::expand; spans, x, moments, gain, shift, out; spec, hardware);
             }
             Self::Gemv(spec) => expand!(
-                gemv::gemv::expand; spans, parent, x, gain, shift, weights, scales, bias, residual, out; spec, hardware
+                gemv::gemv::expand;
+                spans, parent, x, gain, shift, routes, homes, weights, sides, bias, addend, residual, out;
+                spec, hardware
             ),
             Self::Strip(spec) => expand!(
-                strip::strip::expand; spans, parent, x, gain, shift, weights, scales, bias, residual, out; spec, hardware
+                strip::strip::expand;
+                spans, parent, x, gain, shift, weights, sides, bias, addend, residual, out;
+                spec, hardware
             ),
-            Self::Gemm(spec) => {
-                expand!(gemm::gemm::expand; spans, parent, x, weights, scales, bias, residual, out; spec, hardware);
-            }
-            Self::Store(spec) => expand!(heads::store::expand; spans, places, turns, k, v, cache; spec, hardware),
+            Self::Gemm(spec) => expand!(
+                gemm::gemm::expand;
+                spans, parent, x, groups, order, homes, weights, sides, bias, addend, residual, out;
+                spec, hardware
+            ),
+            Self::Store(spec) => expand!(heads::store::expand; spans, places, turns, gain, k, v, cache; spec, hardware),
             Self::Weights(spec) => expand!(heads::weights::expand; spans, places, head, q, cache, out; spec, hardware),
-            Self::Attend(spec) => {
-                expand!(attend::attend::expand; spans, places, turns, q, k, v, cache, out; spec, hardware);
+            Self::Attend(spec) => expand!(
+                attend::attend::expand; spans, places, turns, q_gain, q, gates, k_gain, k, v, cache, out; spec, hardware
+            ),
+            Self::Merge(spec) => expand!(attend::merge::expand; spans, parts, gates, out; spec, hardware),
+            Self::Flash(spec) => {
+                expand!(flash::flash::expand; spans, places, turns, gain, q, gates, cache, out; spec, hardware);
             }
-            Self::Merge(spec) => expand!(attend::merge::expand; spans, parts, out; spec, hardware),
-            Self::Flash(spec) => expand!(flash::flash::expand; spans, places, turns, q, cache, out; spec, hardware),
-            Self::Choose(spec) => expand!(choose::choose::expand; bans, allowed, logits, choices; spec, hardware),
+            Self::DeltaStep(spec) => expand!(
+                delta::step::expand;
+                spans, places, mixed, decays, strengths, taps, rates, biases, history, gates, gain, matrices, out;
+                spec, hardware
+            ),
+            Self::Convolve(spec) => expand!(
+                delta::convolve::expand;
+                spans, places, mixed, decays, strengths, taps, rates, biases, history, records;
+                spec, hardware
+            ),
+            Self::Scan(spec) => expand!(delta::scan::expand; spans, places, records, matrices, out; spec, hardware),
+            Self::Finish(spec) => {
+                expand!(delta::finish::expand; spans, places, mixed, history, gates, gain, out; spec, hardware);
+            }
+            Self::Route(spec) => expand!(experts::route::expand; spans, logits, out; spec, hardware),
+            Self::Group(spec) => expand!(experts::group::expand; visits, routes, groups, order; spec, hardware),
+            Self::Mix(spec) => {
+                expand!(experts::mix::expand; spans, routed, routes, shared, gate, residual, out; spec, hardware);
+            }
+            Self::Survey(spec) => expand!(
+                choose::survey::expand; settings, changes, masks, allowed, logits, adjusted, summaries; spec, hardware
+            ),
+            Self::Choose(spec) => {
+                expand!(choose::choose::expand; settings, adjusted, summaries, candidates, choices; spec, hardware);
+            }
         }
         builder.build()
     }

@@ -1,13 +1,13 @@
 //! The kernels that treat each row or value alone.
 
-use antiphon_graph::{Activation, Combine, Index, Precision};
+use antiphon_graph::{Activation, Combine, Index};
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Inputs, Outputs, Packed, Quad, Strided, Words,
+    Hardware, Inputs, Outputs, Pair, Quad, Strided, Words,
     cube::{UNITS, await_inputs, cube_index, unit_index},
     math::{activate, splat},
-    packed::{self, BLOCK},
+    packed::{self, Packing},
     source::{Source, load_quad, locate, statistics},
     table::{row_count, segment_of, span_of},
 };
@@ -23,8 +23,7 @@ pub fn copy(from: &[Words], to: &mut [Words]) {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Lookup {
-    pub width: usize,
-    pub format: Precision,
+    pub table: Packing,
     pub index: Index,
     /// It adds to what an earlier table left in the output.
     pub adds: bool,
@@ -35,7 +34,8 @@ pub struct Lookup {
 pub fn lookup(
     spans: &[Words],
     tokens: &[u32],
-    entries: &[Packed],
+    entries: &[Words],
+    sides: &[Pair],
     out: &mut [f32],
     #[comptime] spec: Lookup,
     #[comptime] hardware: Hardware,
@@ -50,24 +50,31 @@ pub fn lookup(
         let span = span_of(spans, segment_of(spans, row, 1usize));
         span.position + row - span.start
     };
-    let octets = comptime![spec.width.next_multiple_of(BLOCK) / 8];
-    let rounds = comptime![octets.div_ceil(UNITS)];
-    let mut held = packed::registers(rounds);
+    let table = spec.table;
+    let bundle = table.bundle();
+    let rounds = comptime![table.octets().div_ceil(UNITS)];
+    let mut held = packed::registers(rounds * bundle);
     #[unroll]
     for round in 0..rounds {
-        let octet = min(unit_index() + round * UNITS, octets - 1);
-        packed::fetch(entries, entry * octets + octet, &mut held, round, spec.format);
+        let octet = unit_index() + round * UNITS;
+        packed::fetch_bundle(entries, sides, 0usize, entry / bundle, octet, &mut held, round * bundle, table);
     }
     await_inputs(hardware);
     #[unroll]
-    for round in 0..rounds {
+    for quad in 0..rounds * 2 {
+        let mut values = splat(0.0f32);
         #[unroll]
-        for within in 0..8usize {
-            let channel = (unit_index() + round * UNITS) * 8 + within;
-            if channel < spec.width {
-                let value = packed::widen(&held, round, within / 4, spec.format).extract(within % 4);
-                let at = row * spec.width + channel;
-                out[at] = if spec.adds { out[at] + value } else { value };
+        for own in 0..bundle {
+            if entry % bundle == own {
+                values = packed::widen(&held, quad / 2 * bundle + own, quad % 2, table.format, hardware);
+            }
+        }
+        #[unroll]
+        for within in 0..4usize {
+            let channel = (unit_index() + quad / 2 * UNITS) * 8 + (quad % 2 * 4 + within);
+            if channel < table.depth {
+                let at = row * table.depth + channel;
+                out[at] = if spec.adds { out[at] + values.extract(within) } else { values.extract(within) };
             }
         }
     }
@@ -123,6 +130,9 @@ impl Prepare {
     }
 }
 
+/// Quads that a unit of [`prepare`] has in flight.
+const PREPARED_QUADS: usize = 8;
+
 /// Writes out a source densely, with one plane for each row.
 #[cube]
 pub fn prepare(
@@ -146,27 +156,53 @@ pub fn prepare(
     let row = locate(spans, parent, index, source);
     await_inputs(hardware);
     let statistics = statistics(x, &row, lane, lanes, source);
-    for quad in range_stepped(lane, comptime![depth.div_ceil(4)], lanes) {
-        let mut value = load_quad(x, &row, quad * 4, source);
-        if source.norm.is_some() {
-            value = (value - splat(statistics.mean)) * splat(statistics.factor) * gain[quad];
+    let quads = comptime![depth.div_ceil(4)];
+    let batch = comptime![quads.div_ceil(lanes).min(PREPARED_QUADS)];
+    for first in range_stepped(lane, quads, batch * lanes) {
+        // Every load comes before the first store, which the compiler would not move it past.
+        let mut values = Array::<Quad>::new(batch);
+        #[unroll]
+        for at in 0..batch {
+            let quad = min(first + at * lanes, quads - 1);
+            values[at] = load_quad(x, &row, quad * 4, source);
+            if source.norm.is_some() {
+                values[at] = (values[at] - splat(statistics.mean)) * splat(statistics.factor) * gain[quad];
+            }
+            if source.is_shifted() {
+                values[at] += shift[quad];
+            }
         }
-        if source.is_shifted() {
-            value += shift[quad];
+        #[unroll]
+        for at in 0..batch {
+            if first + at * lanes < quads {
+                write_quad(out, index, first + at * lanes, values[at], spec, hardware);
+            }
         }
-        if spec.narrow {
-            let words = packed::narrow(value, value, hardware);
-            let mut pairs = Outputs::new(f32::reinterpret(words.extract(0usize)));
-            pairs.insert(1usize, f32::reinterpret(words.extract(1usize)));
-            out[index * (depth / 4) + quad] = pairs;
-        } else if comptime![spec.vector() == 4] {
-            out[index * (depth / 4) + quad] = Outputs::cast_from(value);
-        } else {
-            #[unroll]
-            for within in 0..4usize {
-                if quad * 4 + within < depth {
-                    out[index * depth + quad * 4 + within] = Outputs::new(value.extract(within));
-                }
+    }
+}
+
+#[cube]
+fn write_quad(
+    out: &mut [Outputs],
+    index: usize,
+    quad: usize,
+    value: Quad,
+    #[comptime] spec: Prepare,
+    #[comptime] hardware: Hardware,
+) {
+    let depth = spec.source.depth();
+    if spec.narrow {
+        let words = packed::narrow(value, value, hardware);
+        let mut pairs = Outputs::new(f32::reinterpret(words.extract(0usize)));
+        pairs.insert(1usize, f32::reinterpret(words.extract(1usize)));
+        out[index * (depth / 4) + quad] = pairs;
+    } else if comptime![spec.vector() == 4] {
+        out[index * (depth / 4) + quad] = Outputs::cast_from(value);
+    } else {
+        #[unroll]
+        for within in 0..4usize {
+            if quad * 4 + within < depth {
+                out[index * depth + quad * 4 + within] = Outputs::new(value.extract(within));
             }
         }
     }

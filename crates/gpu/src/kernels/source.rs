@@ -36,6 +36,10 @@ impl Source {
         }
     }
 
+    fn repeats(self) -> usize {
+        if let Some(Gather::Repeat(times)) = self.gather { times } else { 1 }
+    }
+
     /// Channels in a gathered row.
     pub fn depth(self) -> usize {
         self.window().taps * self.width
@@ -67,7 +71,9 @@ pub fn locate(spans: &[Words], parent: &[Words], row: usize, #[comptime] source:
     let mut stored = row;
     let mut from = 0usize;
     let mut to = source.depth().runtime();
-    if source.gather.is_some() {
+    if comptime![source.repeats() > 1] {
+        stored = row / source.repeats();
+    } else if comptime![matches!(source.gather, Some(Gather::Last | Gather::Window(_)))] {
         let segment = segment_of(spans, row, 1usize);
         let span = span_of(parent, segment);
         if comptime![source.gather == Some(Gather::Last)] {

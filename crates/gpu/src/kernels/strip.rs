@@ -2,16 +2,16 @@
 //!
 //! A cube takes eight rows and one or two strips of 16 columns, which are the instruction's left operand. Its planes
 //! share out the blocks of depth, and load straight into the instruction's registers: any order of depth gives the
-//! same sum, so a lane's part of two instructions can be one octet.
+//! same sum, so a lane's part of two instructions can be one octet. Likewise a lane's columns are neighbours.
 
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Inputs, Packed, Quad, Words,
+    Hardware, Inputs, Pair, Quad, Words,
     cube::{await_inputs, cube_index, unit_index},
     math::{four, splat},
     packed,
-    product::{Product, activated, bias_of, residual_index},
+    product::{Product, activated, addend_of, bias_of, residual_index},
     source::{Row, load_quad, locate, statistics},
     table::row_count,
     tensor,
@@ -24,6 +24,7 @@ pub struct Strip {
     pub product: Product,
     /// Enough to give each output a unit.
     pub planes: usize,
+    /// Enough to give a lane whole bundles.
     pub strips: usize,
     /// Blocks of depth that a plane holds at once.
     pub held: usize,
@@ -43,22 +44,22 @@ fn own_octet(round: usize, #[comptime] step: usize, #[comptime] spec: Strip) -> 
 
 #[cube]
 fn fetch_columns(
-    weights: &[Packed],
-    scales: &[u32],
+    weights: &[Words],
+    sides: &[Pair],
     leftmost: usize,
     round: usize,
     held: &mut Array<Words>,
     #[comptime] spec: Strip,
 ) {
-    let product = spec.product;
+    let packing = spec.product.packing();
+    let bundles = comptime![spec.strips * 2 / packing.bundle()];
+    let first = leftmost / packing.bundle() + unit_index() % 32 / 4 * bundles;
     #[unroll]
     for step in 0..spec.held {
-        let octet = min(own_octet(round, step, spec), product.octets() - 1);
         #[unroll]
-        for half in 0..spec.strips * 2 {
-            let index =
-                min(leftmost + unit_index() % 32 / 4 + half * 8, product.columns - 1) * product.octets() + octet;
-            packed::fetch_scaled(weights, scales, index, held, step * spec.strips * 2 + half, product.format);
+        for own in 0..bundles {
+            let at = comptime![(step * bundles + own) * packing.bundle()];
+            packed::fetch_bundle(weights, sides, 0usize, first + own, own_octet(round, step, spec), held, at, packing);
         }
     }
 }
@@ -78,9 +79,10 @@ pub fn strip(
     x: &[Inputs],
     gain: &[Quad],
     shift: &[Quad],
-    weights: &[Packed],
-    scales: &[u32],
+    weights: &[Words],
+    sides: &[Pair],
     bias: &[f32],
+    addend: &[f32],
     residual: &[f32],
     out: &mut [f32],
     #[comptime] spec: Strip,
@@ -102,7 +104,7 @@ pub fn strip(
     }
 
     let mut held_columns = packed::registers(spec.held * spec.strips * 2);
-    fetch_columns(weights, scales, leftmost, 0usize, &mut held_columns, spec);
+    fetch_columns(weights, sides, leftmost, 0usize, &mut held_columns, spec);
     // The one output that this unit may write.
     let out_row = unit / (columns / group);
     let out_column = unit % (columns / group) * group;
@@ -125,6 +127,8 @@ pub fn strip(
 
     let mut held_row = Array::<Quad>::new(spec.held * 2);
     fetch_row(x, &row, 0usize, &mut held_row, spec);
+    first += addend_of(addend, min(top + out_row, count - 1), leftmost + out_column, product);
+    last += addend_of(addend, min(top + out_row, count - 1), leftmost + out_column + (group - 1), product);
     let mut added = 0.0f32;
     if product.residual.is_some() {
         if writes {
@@ -150,7 +154,7 @@ pub fn strip(
     for round in 0..rounds {
         if comptime![rounds > 1] {
             if round > 0 {
-                fetch_columns(weights, scales, leftmost, round, &mut held_columns, spec);
+                fetch_columns(weights, sides, leftmost, round, &mut held_columns, spec);
                 fetch_row(x, &row, round, &mut held_row, spec);
             }
         }
@@ -184,7 +188,7 @@ pub fn strip(
         }
     }
 
-    // By plane, row and column. The padding spreads a plane's stores over the banks.
+    // By plane, row and the instruction's column. The padding spreads a plane's stores over the banks.
     let pitch = columns + 4;
     let mut partial = Shared::<[f32]>::new_slice(spec.planes * ROWS * pitch);
     #[unroll]
@@ -194,11 +198,12 @@ pub fn strip(
     }
     sync_cube();
     if writes {
+        let place = out_column / (spec.strips * 2) + out_column % (spec.strips * 2) * 8;
         #[unroll]
         for plane in 0..spec.planes {
-            let at = (out_row + plane * ROWS) * pitch + out_column;
+            let at = (out_row + plane * ROWS) * pitch + place;
             first += partial[at];
-            last += partial[at + (group - 1)];
+            last += partial[at + (group - 1) * 8];
         }
         out[(top + out_row) * product.width() + channel] = activated(first, last, product) + added;
     }

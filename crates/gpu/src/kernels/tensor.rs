@@ -4,21 +4,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Quad, Words};
-
-/// `gpu_asm!` would take the address of a value that is held in a mutable variable.
-#[cube]
-#[allow(unused_variables, reason = "only its expansion uses it")]
-fn read<T: CubePrimitive>(value: T) -> T {
-    intrinsic!(|scope| value.read_value(scope).into())
-}
-
-#[cube]
-pub fn bf16_pair(low: f32, high: f32) -> u32 {
-    let pair: u32;
-    gpu_asm!("cvt.rn.bf16x2.f32 {d}, {a}, {b};", d = out(_) pair, a = in(_) read::<f32>(high), b = in(_) read::<f32>(low), options(pure, nomem));
-    pair
-}
+use super::{Quad, Words, ptx::read};
 
 /// Four 8 x 8 blocks of bf16 from shared memory. Lane l names the octet that is row `l % 8` of block `l / 8`.
 #[cube]

@@ -2,19 +2,23 @@
 //! [`Hardware`].
 
 mod attention;
+mod delta;
+mod experts;
 mod product;
+mod shape;
 
 use antiphon_graph::{
-    CacheId, CacheSpec, Index, NormKind, Plan, Precision, ProgramId, SpaceId,
-    plan::{self, Affine, Program, Step, TableId, VectorId, View, WeightId},
+    CacheId, Index, NormKind, Plan, Precision, SpaceId, StateId,
+    plan::{self, Affine, Step, TableId, VectorId, View, WeightId},
 };
 
+pub use self::shape::{Shape, bucket};
+use self::{attention::Attending, experts::Routing};
 use crate::{
-    constants::{float_format, table_format},
     device::Binding,
     kernels::{
         Hardware, Kernel, Real, Strided,
-        choose::Choose,
+        choose::{Choose, SETTING_RECORDS},
         cube::UNITS,
         group_norm::{self, GroupNorm},
         heads::Cache,
@@ -22,73 +26,19 @@ use crate::{
         source::{Norm, Source},
         table::{RECORD_WORDS, tile_count},
     },
-    table::{Batch, Section, Table},
+    storage::{Storage, float_format},
+    table::{Section, Table},
 };
-
-/// Rounds up by at most a quarter, to one of a few sizes.
-pub fn bucket(count: usize) -> usize {
-    count.next_multiple_of(1 << count.max(4).ilog2().saturating_sub(2))
-}
-
-/// More keys than one cube reads in a single round.
-const LONG_CACHE: usize = 512;
-
-/// The calls that can share launches.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Shape {
-    pub program: ProgramId,
-    /// At most this many.
-    pub segments: usize,
-    /// For each space, at most this many rows, or `None` if every segment has exactly one.
-    rows: Vec<Option<usize>>,
-    /// A slot has more than [`LONG_CACHE`] rows in some cache.
-    long: bool,
-}
-
-impl Shape {
-    pub fn of(batch: &Batch, model: &Model) -> Self {
-        let rows = (0..model.spaces).map(|space| Self::rows_of(batch, space)).collect();
-        Self {
-            program: batch.call.program,
-            segments: Self::segments_of(batch),
-            rows,
-            long: Self::is_long(batch, model),
-        }
-    }
-
-    /// The same as comparing with [`of`](Self::of), without allocating.
-    pub fn covers(&self, batch: &Batch, model: &Model) -> bool {
-        (self.program, self.segments) == (batch.call.program, Self::segments_of(batch))
-            && self.rows.iter().enumerate().all(|(space, &rows)| rows == Self::rows_of(batch, space))
-            && self.long == Self::is_long(batch, model)
-    }
-
-    fn is_long(batch: &Batch, model: &Model) -> bool {
-        (0..model.caches.len()).any(|cache| batch.longest(CacheId(cache)) > LONG_CACHE)
-    }
-
-    /// Coarse, so that a shrinking batch passes through few shapes.
-    fn segments_of(batch: &Batch) -> usize {
-        batch.segments.len().next_power_of_two()
-    }
-
-    fn rows_of(batch: &Batch, space: usize) -> Option<usize> {
-        let rows = batch.rows(SpaceId(space)).len();
-        (rows != batch.segments.len()).then(|| bucket(rows))
-    }
-
-    fn rows(&self, space: SpaceId) -> usize {
-        self.rows[space.0].unwrap_or(self.segments)
-    }
-}
 
 /// A buffer that a launch names.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Resource {
     Scratch(usize),
     Cache(CacheId),
+    Matrices(StateId),
+    History(StateId),
     Weights(WeightId),
-    Scales(WeightId),
+    Pool,
     Entries(TableId),
     Vector(VectorId),
     /// A constant with these contents.
@@ -100,52 +50,80 @@ type Argument = Binding<Resource>;
 pub struct Launch {
     pub kernel: Kernel,
     pub cubes: usize,
+    /// It may start before the previous one ends.
+    pub early: bool,
     /// In the order of the kernel's parameters.
     pub arguments: Vec<Argument>,
 }
 
-pub struct Lowered {
+/// What the host does for the pool of experts.
+pub enum Pause {
+    /// It reads the routes back, and finds a slot for each of their experts.
+    Claim { routes: View, group: usize },
+    /// It uploads those that were missing, while the device runs the launches since the claim.
+    Load,
+}
+
+/// Launches that need nothing from the host once they start.
+#[derive(Default)]
+pub struct Phase {
+    /// These come first.
+    pub pauses: Vec<Pause>,
     pub launches: Vec<Launch>,
+    /// It writes the call's choices.
+    pub chooses: bool,
+}
+
+pub struct Lowered {
+    /// One, unless experts are pooled.
+    pub phases: Vec<Phase>,
     pub table: Table,
-    /// The words that each scratch buffer needs: the program's own, and last a temporary for use within a step.
+    /// The words that each scratch buffer needs: the program's own, and then each [`Temporary`].
     pub scratch: Vec<usize>,
 }
 
-/// What lowering needs of a model. It keeps no handle on the checkpoint.
+impl Lowered {
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.phases.iter().flat_map(|phase| &phase.launches)
+    }
+
+    pub fn resources(&self) -> impl Iterator<Item = &Resource> {
+        let arguments = self.launches().flat_map(|launch| &launch.arguments);
+        arguments.filter_map(|argument| if let Binding::Buffer(resource) = argument { Some(resource) } else { None })
+    }
+}
+
+/// The scratch buffers that lowering adds. The first three last for one step, and the others until the next router.
+#[derive(Clone, Copy)]
+enum Temporary {
+    First,
+    Second,
+    Third,
+    Groups,
+    Order,
+}
+
 pub struct Model {
-    pub programs: Vec<Program>,
-    spaces: usize,
-    caches: Vec<CacheSpec>,
-    precision: Precision,
-    /// The format of each weight, and whether it is gated.
-    weights: Vec<(Precision, bool)>,
-    /// The format of each table.
-    tables: Vec<Precision>,
+    pub plan: Plan,
+    pub storage: Storage,
+    pub precision: Precision,
 }
 
 impl Model {
-    pub fn new(plan: &Plan, precision: Precision) -> Self {
-        let weights = plan.weights.iter().map(|weight| (weight.precision(precision), weight.gated)).collect();
-        let tables = (0..plan.tables.len()).map(|id| table_format(plan, TableId(id), precision)).collect();
-        Self {
-            programs: plan.programs.clone(),
-            spaces: plan.spaces,
-            caches: plan.caches.clone(),
-            precision,
-            weights,
-            tables,
-        }
+    pub fn new(plan: Plan, precision: Precision) -> Self {
+        Self { storage: Storage::new(&plan, precision), plan, precision }
     }
 
     pub fn cache(&self, id: CacheId) -> Cache {
-        Cache { heads: self.caches[id.0].heads, format: float_format(self.precision) }
+        Cache { heads: self.plan.caches[id.0].heads, format: float_format(self.precision) }
     }
 
     pub fn lower(&self, shape: &Shape, hardware: Hardware, table_alignment: usize) -> Lowered {
-        let program = &self.programs[shape.program.0];
-        let scratch = program.buffer_lens(|space| shape.rows(space)).chain([0]).collect();
-        let lowered = Lowered { launches: Vec::new(), table: Table::new(table_alignment), scratch };
-        let mut lowering = Lowering { model: self, shape, hardware, lowered, written: Vec::new() };
+        let program = &self.plan.programs[shape.program.0];
+        let scratch = program.buffer_lens(|space| shape.rows(space)).collect();
+        let lowered = Lowered { phases: vec![Phase::default()], table: Table::new(table_alignment), scratch };
+        let mut lowering =
+            Lowering { model: self, shape, hardware, lowered, written: Vec::new(), routing: Routing::default() };
         program.steps.iter().for_each(|(_, step)| lowering.step(step));
         lowering.lowered
     }
@@ -158,6 +136,7 @@ struct Lowering<'a> {
     lowered: Lowered,
     /// The caches that the launches so far write.
     written: Vec<CacheId>,
+    routing: Routing,
 }
 
 fn scratch(view: View) -> Argument {
@@ -206,43 +185,65 @@ impl Lowering<'_> {
                 let spec = Map { width: out.width, first: strided(first), activation: None, second: operand };
                 self.map(spec, [scratch(first), scratch(second)], out);
             }
-            Step::Attention { query, keys, ref spec, out } => self.attention(query, keys, spec, out),
+            Step::Attention { query, keys, ref spec, norms, gate, out } => {
+                self.attention(&Attending { query, keys, spec, norms, gate, out });
+            }
+            Step::Delta { ref delta, state, out } => self.delta(delta, state, out),
+            Step::Route { logits, group, out } => self.route(logits, group, out),
+            Step::Mix { routed, routes, shared, gate, residual, out } => {
+                self.mix([routed, routes, shared, gate], residual, out);
+            }
             Step::Store { keys, values, cache } => self.replace(keys, values, cache),
             Step::Weights { query, cache, head, scale, out } => self.weights(query, cache, head, scale, out),
-            Step::Choose { logits, ref suppressed } => {
-                let spec = Choose { logits: strided(logits), width: logits.width, units: self.hardware.units };
-                let arguments = vec![
-                    self.section(Section::Bans),
-                    words(spec.allowed(suppressed)),
-                    scratch(logits),
-                    Binding::Choices,
-                ];
-                self.launch(Kernel::Choose(spec), self.shape.segments, arguments);
-            }
+            Step::Choose { logits, ref suppressed } => self.choose(logits, suppressed),
         }
     }
 
-    fn launch(&mut self, kernel: Kernel, cubes: usize, arguments: Vec<Argument>) {
-        self.lowered.launches.push(Launch { kernel, cubes, arguments });
+    fn phase(&mut self) -> &mut Phase {
+        self.lowered.phases.last_mut().expect("it starts with one")
     }
 
-    fn section(&mut self, section: Section) -> Argument {
-        let words = match section {
-            Section::Tokens(space) => self.shape.rows(space),
-            _ => (1 + self.shape.segments) * RECORD_WORDS,
-        };
+    fn launch(&mut self, kernel: Kernel, cubes: usize, arguments: Vec<Argument>) {
+        self.phase().launches.push(Launch { kernel, cubes, early: true, arguments });
+    }
+
+    /// Holds back the last launch until the one before has ended. Cubes that start early crowd on to the cores that
+    /// come free first, which costs a long kernel of few cubes far more than the overlap saves.
+    fn start_late(&mut self) {
+        self.phase().launches.last_mut().expect("something was launched").early = false;
+    }
+
+    fn pause(&mut self, pause: Pause) {
+        if !self.phase().launches.is_empty() {
+            self.lowered.phases.push(Phase::default());
+        }
+        self.phase().pauses.push(pause);
+    }
+
+    fn section(&mut self, section: Section, words: usize) -> Argument {
         Binding::Table(self.lowered.table.offset(section, words))
     }
 
-    fn spans(&mut self, view: View) -> Argument {
-        self.section(Section::Spans(view.space))
+    /// A section with a header, and `each` records for each segment.
+    fn records(&mut self, section: Section, each: usize) -> Argument {
+        self.section(section, (1 + each * self.shape.segments) * RECORD_WORDS)
     }
 
-    /// The temporary buffer, as dense rows of `width` in `space`.
-    fn temporary(&mut self, space: SpaceId, rows: usize, width: usize) -> View {
-        let buffer = self.lowered.scratch.len() - 1;
-        self.lowered.scratch[buffer] = self.lowered.scratch[buffer].max(rows * width);
-        View { buffer, space, stride: width, offset: 0, width }
+    fn spans(&mut self, view: View) -> Argument {
+        self.records(Section::Spans(view.space), 1)
+    }
+
+    /// The number of a temporary buffer that has room for `words`.
+    fn reserve(&mut self, which: Temporary, words: usize) -> usize {
+        let (sizes, program) = (&mut self.lowered.scratch, &self.model.plan.programs[self.shape.program.0]);
+        let buffer = program.buffer_count() + which as usize;
+        sizes.resize(sizes.len().max(buffer + 1), 0);
+        sizes[buffer] = sizes[buffer].max(words);
+        buffer
+    }
+
+    fn temporary(&mut self, which: Temporary, words: usize) -> Argument {
+        Binding::Buffer(Resource::Scratch(self.reserve(which, words)))
     }
 
     fn tiles(&self, space: SpaceId, tile_rows: usize) -> usize {
@@ -251,9 +252,14 @@ impl Lowering<'_> {
 
     fn lookup(&mut self, tables: &[(TableId, Index)], out: View) {
         for (at, &(table, index)) in tables.iter().enumerate() {
-            let spec = Lookup { width: out.width, format: self.model.tables[table.0], index, adds: at > 0 };
-            let tokens = if index == Index::Token { self.section(Section::Tokens(out.space)) } else { Binding::Unused };
-            let arguments = vec![self.spans(out), tokens, Binding::Buffer(Resource::Entries(table)), scratch(out)];
+            let entries = self.model.storage.tables[table.0];
+            let spec = Lookup { table: entries.packing, index, adds: at > 0 };
+            let tokens = match index {
+                Index::Token => self.section(Section::Tokens(out.space), self.shape.rows(out.space)),
+                Index::Position => Binding::Unused,
+            };
+            let entries = Binding::Buffer(entries.tied.map_or(Resource::Entries(table), Resource::Weights));
+            let arguments = vec![self.spans(out), tokens, entries.clone(), entries, scratch(out)];
             self.launch(Kernel::Lookup(spec), self.shape.rows(out.space), arguments);
         }
     }
@@ -274,10 +280,35 @@ impl Lowering<'_> {
         let (shifted, epsilon) = (learned.bias.is_some(), Real::new(learned.epsilon));
         let spec = GroupNorm { rows: strided(input), width: input.width, shifted, epsilon };
         let tiles = self.tiles(out.space, group_norm::TILE_ROWS);
-        let (spans, moments, [gain, shift]) =
-            (self.spans(out), self.temporary(out.space, tiles, 2), affine(Some(learned)));
-        self.launch(Kernel::Moments(spec), tiles, vec![spans.clone(), scratch(input), scratch(moments)]);
-        let arguments = vec![spans, scratch(input), scratch(moments), gain, shift, scratch(out)];
-        self.launch(Kernel::GroupNorm(spec), tiles, arguments);
+        let (spans, moments) = (self.spans(out), self.temporary(Temporary::First, 2 * tiles));
+        let [gain, shift] = affine(Some(learned));
+        self.launch(Kernel::Moments(spec), tiles, vec![spans.clone(), scratch(input), moments.clone()]);
+        self.launch(Kernel::GroupNorm(spec), tiles, vec![spans, scratch(input), moments, gain, shift, scratch(out)]);
+    }
+
+    fn choose(&mut self, logits: View, suppressed: &[u32]) {
+        let (spec, segments) = (Choose { logits: strided(logits), width: logits.width }, self.shape.segments);
+        let (needs, mask_words) = (self.shape.needs, logits.width.div_ceil(32));
+        let settings = self.records(Section::Settings(logits.space), SETTING_RECORDS);
+        let adjustments = self.section(Section::Adjustments, needs.adjustments * RECORD_WORDS);
+        let masks = if needs.masked {
+            self.section(Section::Masks(mask_words), segments * mask_words)
+        } else {
+            Binding::Unused
+        };
+        let surveyed = [
+            self.temporary(Temporary::First, segments * spec.padded()),
+            self.temporary(Temporary::Second, segments * 3 * spec.groups()),
+        ];
+        let candidates = self.temporary(Temporary::Third, segments * 2 * spec.padded());
+        let inputs = [settings.clone(), adjustments, masks, words(spec.allowed(suppressed)), scratch(logits)];
+        let cubes = segments * spec.surveys_per_segment(self.hardware);
+        self.launch(Kernel::Survey(spec), cubes, [&inputs[..], &surveyed].concat());
+        self.launch(
+            Kernel::Choose(spec),
+            segments,
+            [&[settings][..], &surveyed, &[candidates, Binding::Choices]].concat(),
+        );
+        self.phase().chooses = true;
     }
 }

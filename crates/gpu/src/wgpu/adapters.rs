@@ -1,12 +1,14 @@
 //! Finds the GPUs that wgpu reaches, and what kernels may assume of each.
 
+use std::sync::OnceLock;
+
 use futures_lite::future::block_on;
 use wgpu::{Adapter, Backends, DeviceType, Features, Instance, InstanceDescriptor, InstanceFlags};
 
 use crate::{Api, Gpu, Handle, kernels::Hardware};
 
 /// The most buffers that a kernel has.
-const BUFFERS: u32 = 10;
+const BUFFERS: u32 = 13;
 
 pub fn find(api: Api) -> Result<Vec<Gpu>, String> {
     let (backends, name, advice) = match api {
@@ -17,9 +19,12 @@ pub fn find(api: Api) -> Result<Vec<Gpu>, String> {
     if !Instance::enabled_backend_features().contains(backends) {
         return Err(format!("{name} does not exist on this operating system"));
     }
-    let flags = InstanceFlags::empty();
-    let instance =
-        Instance::new(InstanceDescriptor { backends, flags, ..InstanceDescriptor::new_without_display_handle() });
+    // Dropping the last instance unloads the drivers, which crashes NVIDIA's if another thread is loading or has used it.
+    static INSTANCES: [OnceLock<Instance>; 4] = [const { OnceLock::new() }; 4];
+    let instance = INSTANCES[api as usize].get_or_init(|| {
+        let flags = InstanceFlags::empty();
+        Instance::new(InstanceDescriptor { backends, flags, ..InstanceDescriptor::new_without_display_handle() })
+    });
     let (mut adapters, weak): (Vec<_>, _) =
         block_on(instance.enumerate_adapters(backends)).into_iter().partition(suffices);
     if adapters.is_empty() {
@@ -72,5 +77,5 @@ pub fn hardware(adapter: &Adapter) -> Hardware {
         _ => 16,
     };
     let shared_bytes = adapter.limits().max_compute_workgroup_storage_size as usize;
-    Hardware { plane, units, shared_bytes, cores, tensor_cores: false, overlap: false }
+    Hardware { plane, units, shared_bytes, cores, ptx: false, tensor_cores: false, overlap: false }
 }

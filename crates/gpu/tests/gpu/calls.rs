@@ -1,8 +1,8 @@
 //! Choices, limits, and what the backend keeps between calls.
 
 use antiphon_graph::{
-    Activation, AttentionSpec, Backend, Bias, Builder, CacheKind, Call, Error, Heads, Index, Input, Interpreter, Keys,
-    Plan, Precision, Sampling, Segment, Session, conformance::relative_error,
+    Activation, Adjustment, AttentionSpec, Backend, Bias, Builder, CacheKind, Call, Error, Heads, Index, Input,
+    Interpreter, Keys, Plan, Precision, Sampling, Segment, Session, conformance::relative_error,
 };
 use antiphon_weights::Checkpoint;
 
@@ -32,7 +32,8 @@ fn choices_from_a_real_vocabulary_heed_ties_bans_and_suppression() {
     for (logits, (favourites, ..)) in logits.chunks_mut(VOCABULARY).zip(rows) {
         favourites.iter().for_each(|&token| logits[token] = -15.0);
     }
-    let (segments, sampling) = (single_rows(rows.len()), rows.map(|(_, banned, _)| Sampling { banned }));
+    let (segments, sampling) =
+        (single_rows(rows.len()), rows.map(|(_, banned, _)| Sampling { banned, ..Sampling::default() }));
     let call = Call { sampling: &sampling, ..Call::new(program, &segments, Input::Values(&logits)) };
     let expected = Session::new(&graph, Box::new(Interpreter::new(&graph))).run(&call).unwrap().choices.clone();
     for gpu in gpus() {
@@ -41,6 +42,78 @@ fn choices_from_a_real_vocabulary_heed_ties_bans_and_suppression() {
             assert_eq!(found.token, token, "{gpu:?}");
             assert!((found.log_probability - expected.log_probability).abs() < 1e-4, "{found:?}, not {expected:?}");
         }
+    }
+}
+
+#[test]
+fn draws_from_large_and_small_vocabularies_equal_the_interpreters() {
+    for width in [248_320, 2051] {
+        let checkpoint = Checkpoint::random(1);
+        let builder = Builder::new(&checkpoint);
+        let program = builder.program("choose", &[builder.input(width).last().choose(&[5])]);
+        let graph = builder.finish().unwrap();
+
+        let mut rng = fastrand::Rng::with_seed(2);
+        let allowed: Vec<_> = (0..width.div_ceil(32)).map(|_| rng.u32(..)).collect();
+        let adjust = |token| Adjustment { token, divisor: 1.3, term: (token % 5) as f32 - 2.0 };
+        let adjustments: Vec<_> = (0..width as u32).step_by(width / 700).map(adjust).collect();
+        let filters = [
+            (0, 1.0, 0.0),
+            (20, 0.95, 0.0),
+            (50, 1.0, 0.1),
+            (200, 0.5, 0.0),
+            (1000, 1.0, 0.0),
+            (0, 0.9, 0.0),
+            (0, 0.6, 0.02),
+        ];
+        let settings = |(at, (top_k, top_p, min_p))| Sampling {
+            allowed: (at % 3 == 1).then_some(&allowed),
+            adjustments: if at % 2 == 0 { &adjustments } else { &[] },
+            temperature: [1.0, 0.7, 2.5, 1e-20, 1e20][at % 5],
+            top_k,
+            top_p,
+            min_p,
+            seed: at as u64,
+            ..Sampling::default()
+        };
+        let sampling: Vec<_> = filters.into_iter().cycle().take(21).enumerate().map(settings).collect();
+        // Half of the rows are coarse enough to have ties at the edge of each filter.
+        let mut logit = |at: usize| {
+            let value = -rng.f32().max(1e-9).ln() * 1.2 - 6.0;
+            if at / width % 4 < 2 { value } else { (value * 4.0).round() / 4.0 + 0.125 }
+        };
+        let (logits, segments) =
+            (Vec::from_iter((0..sampling.len() * width).map(&mut logit)), single_rows(sampling.len()));
+        let call = Call { sampling: &sampling, ..Call::new(program, &segments, Input::Values(&logits)) };
+        let expected = Session::new(&graph, Box::new(Interpreter::new(&graph))).run(&call).unwrap().choices.clone();
+        for gpu in gpus() {
+            let mut session = Session::new(&graph, gpu.load(&Plan::new(&graph), Precision::F32).unwrap());
+            for (at, (found, expected)) in session.run(&call).unwrap().choices.iter().zip(&expected).enumerate() {
+                let agrees =
+                    found.token == expected.token && (found.log_probability - expected.log_probability).abs() < 1e-4;
+                assert!(agrees, "row {at} of width {width}: {found:?}, not {expected:?}, on {gpu:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn logits_that_are_not_numbers_still_give_a_token_and_routes() {
+    let checkpoint = Checkpoint::random(1);
+    let builder = Builder::new(&checkpoint);
+    let logits = builder.input(300).last();
+    let program = builder.program("choose", &[logits.route(3).value(), logits.choose(&[])]);
+    let graph = builder.finish().unwrap();
+    let logits: Vec<_> =
+        [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0].iter().flat_map(|&logit| [logit; 300]).collect();
+    let drawn = Sampling { temperature: 1.0, top_k: 5, top_p: 0.5, ..Sampling::default() };
+    let (segments, sampling) = (single_rows(4), [drawn, drawn, drawn, Sampling { allowed: Some(&[0; 10]), ..drawn }]);
+    let call = Call { sampling: &sampling, ..Call::new(program, &segments, Input::Values(&logits)) };
+    for gpu in gpus() {
+        let mut session = Session::new(&graph, gpu.load(&Plan::new(&graph), Precision::F32).unwrap());
+        let outputs = session.run(&call).unwrap();
+        assert!(outputs.choices.iter().all(|choice| choice.token < 300), "{outputs:?} on {gpu:?}");
+        assert!(outputs.values[0].chunks(6).all(|routes| routes[..3] == [0.0, 1.0, 2.0]), "{outputs:?} on {gpu:?}");
     }
 }
 
@@ -74,8 +147,11 @@ fn a_batch_that_is_too_large_for_one_buffer_equals_its_members() {
     for gpu in gpus() {
         let mut session = Session::new(&graph, gpu.load(&Plan::new(&graph), Precision::F32).unwrap());
         let alone = session.run(&Call::new(program, &single_rows(3), Input::Tokens(&[5, 6, 7]))).unwrap().clone();
-        let sampling =
-            [Sampling::default(), Sampling::default(), Sampling { banned: [Some(alone.choices[2].token), None] }];
+        let sampling = [
+            Sampling::default(),
+            Sampling::default(),
+            Sampling { banned: [Some(alone.choices[2].token), None], ..Sampling::default() },
+        ];
 
         let segments: Vec<_> = single_rows(3).into_iter().map(|segment| Segment { len: 350, ..segment }).collect();
         let tokens: Vec<_> = (5..8).flat_map(|last| [0; 349].into_iter().chain([last])).collect();

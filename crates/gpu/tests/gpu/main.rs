@@ -3,12 +3,13 @@
 
 mod calls;
 mod large;
+mod pool;
 
 use std::env;
 
 use antiphon_gpu::{Api, DryRun, Gpu, find};
 use antiphon_graph::{
-    Plan, Precision, Session,
+    Precision, Session,
     conformance::{Case, cases},
 };
 
@@ -78,21 +79,30 @@ fn large_shapes_agree_with_the_interpreter() {
     }
 }
 
+#[test]
+fn large_language_shapes_agree_with_the_interpreter() {
+    for precision in [Precision::F32, Precision::Bf16] {
+        check(&large::language_cases(), precision);
+    }
+}
+
 fn compile(device: &DryRun, cases: &[Case], precision: Precision) {
     for case in cases {
-        let mut session = Session::new(&case.graph, device.load(&Plan::new(&case.graph), precision).unwrap());
+        let mut session = Session::new(&case.graph, device.load(&case.plan(), precision).unwrap());
+        let adapter = session.attach(&case.adapter).unwrap();
         for turn in &case.turns {
-            session.run(&turn.call()).unwrap_or_else(|error| panic!("{} in {precision:?}: {error}", case.name));
+            turn.run(&mut session, adapter, &[])
+                .unwrap_or_else(|error| panic!("{} in {precision:?}: {error}", case.name));
         }
     }
 }
 
 fn assert_compiled(device: &DryRun, also: &[&str]) {
-    let everywhere =
-        ["lookup", "map", "prepare", "moments", "group_norm", "gemv", "gemm", "store", "weights", "attend", "choose"];
+    let everywhere = "lookup map prepare moments group_norm gemv gemm store weights attend delta_step convolve scan finish \
+                      route group_visits mix_experts survey choose";
     let compiled = device.compiled();
-    for name in everywhere.iter().chain(also) {
-        assert!(compiled.contains(name), "no case needs {name}");
+    for name in everywhere.split(' ').chain(also.iter().copied()) {
+        assert!(compiled.contains(&name), "no case needs {name}");
     }
     println!("{} kernels compiled", compiled.len());
 }
@@ -105,6 +115,7 @@ fn kernels_compile_for_cuda() {
     };
     PRECISIONS.into_iter().for_each(|precision| compile(&device, &suite(precision), precision));
     compile(&device, &large::cases(), Precision::Bf16);
+    compile(&device, &large::language_cases(), Precision::Bf16);
     assert_compiled(&device, &["strip", "merge", "flash"]);
 
     let without_tensor_cores = DryRun::cuda(75, 40).unwrap();
