@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use antiphon_graph::{
-    Adapter, AdapterId, Backend, Call, Choice, Error, ExpertCounts, Input, Layout, Outputs, Plan, Precision, Snapshot,
-    plan::View,
+    Adapter, AdapterId, Backend, CacheKind, Call, Choice, Error, ExpertCounts, Input, Layout, Outputs, Plan, Precision,
+    Snapshot, plan::View,
 };
 
 use crate::{
@@ -102,11 +102,11 @@ impl<D: Device> Loaded<D> {
                     }
                 }
             }
-            let chosen = if phase.chooses { &mut outputs.choices[batch.segments.clone()] } else { &mut [] };
-            received.resize(2 * chosen.len(), 0);
+            let chosen = &mut outputs.choices[batch.segments.start * program.draws..batch.segments.end * program.draws];
+            received.resize(if phase.draws.is_empty() { 0 } else { 2 * chosen.len() }, 0);
             device.replay(recording, table, received)?;
-            for (choice, &[token, log_probability]) in chosen.iter_mut().zip(received.as_chunks().0) {
-                *choice = Choice { token, log_probability: f32::from_bits(log_probability) };
+            for at in phase.draws.iter().flat_map(|&draw| (draw..received.len() / 2).step_by(program.draws)) {
+                chosen[at] = Choice { token: received[2 * at], log_probability: f32::from_bits(received[2 * at + 1]) };
             }
         }
         program.outputs.iter().zip(&mut outputs.values).try_for_each(|(view, values)| {
@@ -140,15 +140,25 @@ impl<D: Device> Loaded<D> {
 
     fn grow_caches(&mut self, current: usize, batch: &Batch) -> Result<(), Error> {
         let (slots, table) = (batch.slots().max().map_or(0, |slot| slot + 1), &self.shapes[current].lowered.table);
-        let too_small: Vec<_> =
-            table.caches().filter(|&id| !self.memory.caches[id.0].holds(slots, batch.longest(id))).collect();
+        let mut too_small = Vec::new();
+        for (id, space) in table.caches() {
+            let (kind, cache) = (self.models[&None].plan.caches[id.0].kind, &mut self.memory.caches[id.0]);
+            let mut rows = if let CacheKind::Frame(rows) = kind { rows } else { 0 };
+            for span in batch.spans(space) {
+                let (first, back) =
+                    (kind.first_kept(span.position), if let CacheKind::Sliding(back) = kind { back } else { 0 });
+                cache.slide(&self.device, span.slot, first, span.position.saturating_sub(back)..span.position)?;
+                rows = rows.max(batch.layout.cached(id, span.slot) - first);
+            }
+            too_small.extend((!cache.holds(slots, rows)).then_some((id, rows)));
+        }
         if table.find(Section::Slots).is_some() && !self.memory.states.iter().all(|state| state.holds(slots, 1)) {
-            self.forget_recordings_of(|resource| matches!(resource, Resource::Matrices(_)));
+            self.forget_recordings_of(|resource| matches!(resource, Resource::State(_)));
             self.memory.states.iter_mut().try_for_each(|state| state.grow(&self.device, slots, 1))?;
         }
-        too_small.into_iter().try_for_each(|id| {
+        too_small.into_iter().try_for_each(|(id, rows)| {
             self.forget_recordings_of(|resource| *resource == Resource::Cache(id));
-            self.memory.caches[id.0].grow(&self.device, slots, batch.longest(id))
+            self.memory.caches[id.0].grow(&self.device, slots, rows)
         })
     }
 
@@ -186,9 +196,10 @@ impl<D: Device> Loaded<D> {
             early: launch.early,
             bindings: launch.arguments.iter().map(bind).collect(),
         };
+        let draws = self.models[&None].plan.programs[shape.program.0].draws.max(1);
         let record = |phase: &Phase| {
             let dispatches: Vec<_> = phase.launches.iter().map(dispatch).collect();
-            device.record(&dispatches, lowered.table.words, 2 * shape.segments)
+            device.record(&dispatches, lowered.table.words, 2 * shape.segments * draws)
         };
         lowered.phases.iter().map(record).collect()
     }
@@ -196,7 +207,8 @@ impl<D: Device> Loaded<D> {
 
 impl<D: Device> Backend for Loaded<D> {
     fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
-        self.run_batch(&Batch { call, layout, segments: 0..call.segments.len() }, outputs)
+        let settings = self.models[&None].plan.programs[call.program.0].settings;
+        self.run_batch(&Batch { call, layout, segments: 0..call.segments.len(), settings }, outputs)
     }
 
     fn snapshot(&mut self, slot: usize, way: Snapshot) -> Result<(), Error> {

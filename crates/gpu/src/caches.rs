@@ -1,5 +1,7 @@
 //! What each slot keeps between calls, in buffers that grow with use.
 
+use std::ops::Range;
+
 use antiphon_graph::Error;
 
 use crate::{
@@ -15,20 +17,38 @@ pub struct Cache<D: Device> {
     slots: usize,
     /// Rows for each slot.
     capacity: usize,
+    /// By slot, the rows of its stream that have slid out before its first.
+    dropped: Vec<usize>,
     buffer: Option<D::Buffer>,
 }
 
 impl<D: Device> Cache<D> {
     pub fn new(row_words: usize, least_rows: usize) -> Self {
-        Self { row_words, least_rows, slots: 0, capacity: 0, buffer: None }
+        Self { row_words, least_rows, slots: 0, capacity: 0, dropped: Vec::new(), buffer: None }
     }
 
     pub fn buffer(&self) -> &D::Buffer {
         self.buffer.as_ref().expect("a call makes room in its caches first")
     }
 
+    /// Where the first row of the slot's stream is, or would be. It wraps around if that precedes the buffer.
     pub fn first_row(&self, slot: usize) -> usize {
-        slot * self.capacity
+        (slot * self.capacity).wrapping_sub(self.dropped[slot])
+    }
+
+    /// Makes `first` the first row that `slot` has room for, and keeps its rows `needed`.
+    pub fn slide(&mut self, device: &D, slot: usize, first: usize, needed: Range<usize>) -> Result<(), Error> {
+        self.dropped.resize(self.dropped.len().max(slot + 1), 0);
+        if first != self.dropped[slot] && !needed.is_empty() {
+            let [from, to] =
+                [self.dropped[slot], first].map(|first| (slot * self.capacity + needed.start - first) * self.row_words);
+            // wgpu cannot copy within a buffer.
+            let (words, spare) = (needed.len() * self.row_words, allocate(device, needed.len() * self.row_words)?);
+            device.copy(self.buffer(), &spare, &[[from, 0]], words)?;
+            device.copy(&spare, self.buffer(), &[[0, to]], words)?;
+        }
+        self.dropped[slot] = first;
+        Ok(())
     }
 
     pub fn holds(&self, slots: usize, rows: usize) -> bool {
@@ -51,7 +71,7 @@ impl<D: Device> Cache<D> {
 
     /// Replaces the first row of `slot` with the one in `other`. Both hold it.
     pub fn copy_row(&self, device: &D, other: &Self, slot: usize) -> Result<(), Error> {
-        let run = [other, self].map(|cache| cache.first_row(slot) * self.row_words);
+        let run = [other, self].map(|cache| slot * cache.capacity * self.row_words);
         device.copy(other.buffer(), self.buffer(), &[run], self.row_words)
     }
 }

@@ -8,7 +8,6 @@ use crate::{
     caches::Cache,
     constants::Constants,
     device::{Binding, Device},
-    kernels::delta::Sizes,
     lower::{Model, Resource},
     pool::Pool,
 };
@@ -22,7 +21,7 @@ pub struct Memory<D: Device> {
     pub adapters: HashMap<AdapterId, Vec<Option<D::Buffer>>>,
     pub pool: Option<Pool<D>>,
     pub caches: Vec<Cache<D>>,
-    /// The matrices and then the history of each recurrent state in turn.
+    /// See [`Model::states`].
     pub states: Vec<Cache<D>>,
     snapshots: Vec<Cache<D>>,
     /// Shared by all programs, each with its words.
@@ -34,7 +33,7 @@ pub struct Memory<D: Device> {
 impl<D: Device> Memory<D> {
     pub fn new(device: &D, model: &Model) -> Result<Self, Error> {
         let (plan, storage) = (&model.plan, &model.storage);
-        let states = || plan.states.iter().flat_map(|&spec| Sizes(spec).state()).map(|words| Cache::new(words, 1));
+        let states = || model.states().map(|words| Cache::new(words, 1));
         let slots = plan.expert_slots.filter(|_| !storage.pooled.is_empty());
         Ok(Self {
             pool: slots.map(|slots| Pool::new(device, storage, slots)).transpose()?,
@@ -66,8 +65,7 @@ impl<D: Device> Memory<D> {
         let buffer = match resource {
             Resource::Scratch(index) => Some(self.scratch(*index)),
             Resource::Cache(id) => Some(self.caches[id.0].buffer()),
-            Resource::Matrices(id) => Some(self.states[2 * id.0].buffer()),
-            Resource::History(id) => Some(self.states[2 * id.0 + 1].buffer()),
+            Resource::State(index) => Some(self.states[*index].buffer()),
             Resource::Weights(id) if id.0 < own.len() => own[id.0].as_ref(),
             Resource::Weights(id) => adapter.and_then(|adapter| self.adapters[&adapter][id.0 - own.len()].as_ref()),
             Resource::Pool => self.pool.as_ref().map(|pool| &pool.buffer),

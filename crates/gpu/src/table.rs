@@ -16,6 +16,8 @@ pub struct Batch<'a> {
     pub call: &'a Call<'a>,
     pub layout: &'a Layout,
     pub segments: Range<usize>,
+    /// The settings that the program takes for each segment.
+    pub settings: usize,
 }
 
 impl Batch<'_> {
@@ -39,8 +41,18 @@ impl Batch<'_> {
         self.call.segments[self.segments.clone()].iter().map(|segment| segment.slot)
     }
 
+    /// Segment by segment.
     pub fn samplings(&self) -> impl Iterator<Item = Sampling<'_>> {
-        self.segments.clone().map(|segment| self.call.sampling(segment))
+        (self.segments.start * self.settings..self.segments.end * self.settings).map(|index| self.call.sampling(index))
+    }
+
+    /// Each segment's settings number `setting`, and where its adjustments end among all those of the batch.
+    fn setting(&self, setting: usize) -> impl Iterator<Item = (Sampling<'_>, usize)> {
+        let with_ends = self.samplings().scan(0, |end, sampling| {
+            *end += sampling.adjustments.len();
+            Some((sampling, *end))
+        });
+        with_ends.skip(setting).step_by(self.settings)
     }
 }
 
@@ -48,16 +60,18 @@ impl Batch<'_> {
 pub enum Section {
     /// Each segment's rows in a space.
     Spans(SpaceId),
-    /// Each segment's rows in a cache.
-    Places(CacheId),
+    /// The same, as if every segment were at this position.
+    Placed(SpaceId, usize),
+    /// Each segment's rows in a cache that the rows of a space use.
+    Places(CacheId, SpaceId),
     /// Each segment's slot, as the start of a span.
     Slots,
     /// Each segment's [settings](crate::kernels::choose::SETTING_RECORDS) for choosing from the rows of a space.
-    Settings(SpaceId),
+    Settings { space: SpaceId, setting: usize },
     /// The adjustments of all segments, with no header.
     Adjustments,
-    /// This many words for each segment that say which tokens it allows, with no header.
-    Masks(usize),
+    /// `len` words for each segment that say which tokens it allows, with no header.
+    Masks { setting: usize, len: usize },
     /// The slot of each expert that the next routed products use, with no header. The pool fills it in.
     Homes,
     /// The token of each row of a space, with no header.
@@ -92,42 +106,42 @@ impl Table {
     }
 
     /// The caches that the kernels use.
-    pub fn caches(&self) -> impl Iterator<Item = CacheId> {
-        self.sections.iter().filter_map(|(section, _)| if let Section::Places(id) = section { Some(*id) } else { None })
+    pub fn caches(&self) -> impl Iterator<Item = (CacheId, SpaceId)> {
+        self.sections
+            .iter()
+            .filter_map(|(section, _)| if let Section::Places(id, space) = *section { Some((id, space)) } else { None })
     }
 
-    /// Writes the table of `batch`. `first_row` says where a slot's rows start in a cache.
+    /// Writes the table of `batch`. `first_row` says where a slot's rows start in a cache, modulo 2^32.
     pub fn fill(&self, batch: &Batch, first_row: impl Fn(CacheId, usize) -> usize, words: &mut Vec<u32>) {
         words.resize(self.words, 0);
         let segments = batch.segments.len();
         for &(section, offset) in &self.sections {
             let words = &mut words[offset..];
             match section {
-                Section::Spans(space) => {
+                Section::Spans(space) | Section::Placed(space, _) => {
+                    let fixed = if let Section::Placed(_, position) = section { Some(position) } else { None };
                     let (rows, spans) = (batch.rows(space), batch.spans(space).iter());
-                    let records = spans.map(|span| [span.start - rows.start, span.len, span.position]);
+                    let records = spans.map(|span| [span.start - rows.start, span.len, fixed.unwrap_or(span.position)]);
                     write(words, [segments, rows.len(), 0], records);
                 }
-                Section::Places(cache) => {
+                Section::Places(cache, _) => {
                     let records =
                         batch.slots().map(|slot| [first_row(cache, slot), batch.layout.cached(cache, slot), 0]);
                     write(words, [segments, 0, 0], records);
                 }
                 Section::Slots => write(words, [segments, 0, 0], batch.slots().map(|slot| [slot, 0, 0])),
-                Section::Settings(space) => {
-                    let mut adjusted = 0;
-                    let records = batch.samplings().zip(batch.spans(space)).flat_map(|(sampling, span)| {
-                        adjusted += sampling.adjustments.len();
-                        settings(&sampling, span.position, adjusted)
-                    });
+                Section::Settings { space, setting } => {
+                    let each = batch.setting(setting).zip(batch.spans(space));
+                    let records = each.flat_map(|((sampling, end), span)| settings(&sampling, span.position, end));
                     write_records(words, [[segments as u32, 0, 0, 0]].into_iter().chain(records));
                 }
                 Section::Adjustments => {
                     let all = batch.samplings().flat_map(|sampling| sampling.adjustments);
                     write_records(words, all.map(|one| [one.token, one.divisor.to_bits(), one.term.to_bits(), 0]));
                 }
-                Section::Masks(len) => {
-                    for (sampling, words) in batch.samplings().zip(words.chunks_mut(len)) {
+                Section::Masks { setting, len } => {
+                    for ((sampling, _), words) in batch.setting(setting).zip(words.chunks_mut(len)) {
                         sampling.allowed.into_iter().for_each(|allowed| words.copy_from_slice(&allowed[..len]));
                     }
                 }

@@ -124,7 +124,8 @@ pub fn attend(
         from += part * share;
         to = min(from + share, to);
     }
-    let last = max(to, 1usize) - 1;
+    // A sliding cache may no longer hold the keys before the first.
+    let last = max(to, first_key(level, attention.reach) + 1) - 1;
     let own_level = level + min(query, tile.len - 1);
     let own_from = first_key(own_level, attention.reach);
     let own_to = end_key(own_level, to, attention.reach);

@@ -6,6 +6,7 @@
 //! filter is then a higher floor, found by bisection, so nothing is sorted. A draw with no filter needs no floor: the
 //! survey makes it within each group, and only the best group is opened.
 
+use antiphon_graph::Sampling;
 use cubecl::prelude::*;
 
 use super::{
@@ -38,6 +39,8 @@ type Candidate = Vector<f32, Const<2>>;
 pub struct Choose {
     pub logits: Strided,
     pub width: usize,
+    /// Later steps read the token.
+    pub passes_on: bool,
 }
 
 impl Choose {
@@ -104,6 +107,7 @@ fn is_free(filters: Quad) -> bool {
 #[cube]
 pub fn survey(
     settings: &[Words],
+    turn: &[u32],
     adjustments: &[Words],
     masks: &[u32],
     allowed: &[u32],
@@ -125,6 +129,7 @@ pub fn survey(
     let coldness = filters.extract(0usize);
     let lists = setting(settings, segment, 2usize);
     let first = index * own;
+    let shift = turn[0] * comptime![Sampling::DRAW_STRIDE];
     let end = lists.extract(1usize) as usize;
     let mut next = lists.extract(0usize) as usize;
     let mut high = end;
@@ -187,7 +192,7 @@ pub fn survey(
         let mut best = MASKED.runtime();
         #[unroll]
         for at in 0..own {
-            best = max(best, score(values[at], (first + at) as u32, top, coldness, bans));
+            best = max(best, score(values[at], (first + at) as u32 + shift, top, coldness, bans));
         }
         third = team_fold(best, 1usize, lanes, Fold::Max);
     }
@@ -304,14 +309,17 @@ fn score(logit: f32, token: u32, top: f32, coldness: f32, record: Words) -> f32 
     select(logit > LOWEST, max(logit - top, -LARGEST) * coldness - noise, MASKED)
 }
 
-/// A choice is a token and its log probability.
+/// A choice is a token and its log probability. `turn` holds the number of this draw and how many the program makes,
+/// so that one kernel serves every codebook.
 #[cube]
 pub fn choose(
     settings: &[Words],
+    turn: &[u32],
     adjusted: &[Quad],
     summaries: &[f32],
     candidates: &mut [Candidate],
     choices: &mut [u32],
+    out: &mut [f32],
     #[comptime] spec: Choose,
     #[comptime] hardware: Hardware,
 ) {
@@ -326,6 +334,8 @@ pub fn choose(
     let top_k = filters.extract(1usize);
     let top_p = filters.extract(2usize);
     let min_p = filters.extract(3usize);
+    let shift = turn[0] * comptime![Sampling::DRAW_STRIDE];
+    let choice = segment * turn[1] as usize + turn[0] as usize;
     let summary = segment * (3 * spec.groups()) + unit;
     let start = segment * spec.padded() + unit;
     let mut partial = Shared::<[Quad]>::new_slice(CHOOSE_UNITS / hardware.plane);
@@ -435,7 +445,7 @@ pub fn choose(
     let mut best_score = MASKED.runtime();
     for at in 0..len {
         let candidate = candidates[start + at * CHOOSE_UNITS];
-        let score = score(candidate.extract(0usize), candidate.extract(1usize) as u32, top, coldness, draw);
+        let score = score(candidate.extract(0usize), candidate.extract(1usize) as u32 + shift, top, coldness, draw);
         if candidate.extract(0usize) >= floor && score > best_score {
             best = candidate;
             best_score = score;
@@ -445,7 +455,10 @@ pub fn choose(
     let own_token = select(best_score == pooled.extract(1usize), best.extract(1usize), spec.width as f32);
     let token = -pool(&mut partial, 0.0f32, -own_token, 0.0f32, hardware).extract(1usize);
     if own_token == token && (best_score > MASKED || unit == 0) {
-        choices[segment * 2] = token as u32;
-        choices[segment * 2 + 1] = u32::reinterpret(best.extract(0usize) - top - pooled.extract(0usize).ln());
+        if spec.passes_on {
+            out[segment] = token;
+        }
+        choices[choice * 2] = token as u32;
+        choices[choice * 2 + 1] = u32::reinterpret(best.extract(0usize) - top - pooled.extract(0usize).ln());
     }
 }

@@ -67,6 +67,13 @@ pub fn ln_1p(x: f32) -> f32 {
     select(x.abs() < 0.1f32, ((tail * x - 0.5f32) * x + 1.0f32) * x, max(x + 1.0f32, 1e-30f32).ln())
 }
 
+/// exp(x) - 1, without losing a quiet signal.
+#[cube]
+fn exp_m1(x: f32) -> f32 {
+    let series = (((x * (1.0f32 / 120.0f32) + 1.0f32 / 24.0f32) * x + 1.0f32 / 6.0f32) * x + 0.5f32) * x * x + x;
+    select(x.abs() < 0.1f32, series, x.exp() - 1.0f32)
+}
+
 #[cube]
 pub fn silu(x: f32) -> f32 {
     x / (min(-x, 80.0f32).exp() + 1.0f32)
@@ -80,9 +87,33 @@ pub fn activate(x: f32, #[comptime] activation: Option<Activation>) -> f32 {
         silu(x)
     } else if comptime![activation == Some(Activation::Tanh)] {
         tanh(x)
+    } else if comptime![activation == Some(Activation::Elu)] {
+        select(x > 0.0f32, x, exp_m1(min(x, 0.0f32)))
+    } else if comptime![activation == Some(Activation::Relu)] {
+        max(x, 0.0f32)
+    } else if comptime![activation == Some(Activation::Sigmoid)] {
+        sigmoid(x)
     } else {
         x
     }
+}
+
+/// A function of each value, which may have weights for each channel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Shaping {
+    pub activation: Option<Activation>,
+    /// It adds gain sin²(frequency x).
+    pub snake: bool,
+}
+
+#[cube]
+pub fn shape(x: f32, frequency: &[f32], gain: &[f32], channel: usize, #[comptime] shaping: Shaping) -> f32 {
+    let mut value = activate(x, shaping.activation);
+    if shaping.snake {
+        let sine = reduce_angle(x * frequency[channel]).sin();
+        value += gain[channel] * sine * sine;
+    }
+    value
 }
 
 /// The same angle near zero, where a GPU's sine and cosine are accurate.

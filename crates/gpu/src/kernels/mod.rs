@@ -19,18 +19,20 @@ pub mod attend;
 pub mod choose;
 pub mod cube;
 pub mod delta;
+pub mod entries;
 pub mod experts;
 pub mod flash;
 pub mod gemm;
 pub mod gemv;
 pub mod group_norm;
 pub mod heads;
-mod math;
+pub mod math;
 pub mod packed;
 pub mod product;
 mod ptx;
 pub mod rows;
 pub mod source;
+pub mod stream;
 pub mod strip;
 pub mod table;
 mod tensor;
@@ -92,7 +94,12 @@ pub struct Strided {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kernel {
     Copy,
-    Lookup(rows::Lookup),
+    Lookup(entries::Lookup),
+    Embed(entries::Embed),
+    Pick(entries::Pick),
+    Prefix(stream::Prefix),
+    Depthwise(stream::Depthwise),
+    Pool(stream::Pool),
     Map(rows::Map),
     Prepare(rows::Prepare),
     Moments(group_norm::GroupNorm),
@@ -122,6 +129,11 @@ impl Kernel {
         match self {
             Self::Copy => "copy",
             Self::Lookup(_) => "lookup",
+            Self::Embed(_) => "embed",
+            Self::Pick(_) => "pick",
+            Self::Prefix(_) => "prefix",
+            Self::Depthwise(_) => "depthwise",
+            Self::Pool(_) => "pool_rows",
             Self::Map(_) => "map",
             Self::Prepare(_) => "prepare",
             Self::Moments(_) => "moments",
@@ -162,10 +174,8 @@ impl Kernel {
     /// It is part of a decoding step, and ends sooner than the next kernel can get ready.
     fn is_brief(self) -> bool {
         use Kernel::*;
-        matches!(
-            self,
-            Lookup(_) | Gemv(_) | Strip(_) | Attend(_) | Merge(_) | DeltaStep(_) | Route(_) | Mix(_) | Survey(_)
-        )
+        matches!(self, Lookup(_) | Embed(_) | Gemv(_) | Strip(_) | Attend(_) | Merge(_) | DeltaStep(_))
+            || matches!(self, Route(_) | Mix(_) | Survey(_) | Depthwise(_))
     }
 
     /// The kernel in CubeCL's intermediate form.
@@ -196,8 +206,19 @@ impl Kernel {
         }
         match self {
             Self::Copy => expand!(rows::copy::expand; from, to;),
-            Self::Lookup(spec) => expand!(rows::lookup::expand; spans, tokens, entries, sides, out; spec, hardware),
-            Self::Map(spec) => expand!(rows::map::expand; spans, first, second, out; spec, hardware),
+            Self::Lookup(spec) => expand!(entries::lookup::expand; spans, tokens, entries, sides, out; spec, hardware),
+            Self::Embed(spec) => {
+                expand!(entries::embed::expand; spans, first, indices, entries, sides, residual, out; spec, hardware);
+            }
+            Self::Pick(spec) => expand!(entries::pick::expand; spans, x, out; spec, hardware),
+            Self::Prefix(spec) => {
+                expand!(stream::prefix::expand; spans, parent, slots, x, frequency, gain, history, out; spec, hardware);
+            }
+            Self::Depthwise(spec) => {
+                expand!(stream::depthwise::expand; spans, parent, x, weights, bias, out; spec, hardware);
+            }
+            Self::Pool(spec) => expand!(stream::pool::expand; spans, x, scores, out; spec, hardware),
+            Self::Map(spec) => expand!(rows::map::expand; spans, first, frequency, gain, second, out; spec, hardware),
             Self::Prepare(spec) => expand!(rows::prepare::expand; spans, parent, x, gain, shift, out; spec, hardware),
             Self::Moments(spec) => expand!(group_norm::moments::expand; spans, x, out; spec, hardware),
             Self::GroupNorm(spec) => {
@@ -247,11 +268,13 @@ impl Kernel {
                 expand!(experts::mix::expand; spans, routed, routes, shared, gate, residual, out; spec, hardware);
             }
             Self::Survey(spec) => expand!(
-                choose::survey::expand; settings, changes, masks, allowed, logits, adjusted, summaries; spec, hardware
+                choose::survey::expand;
+                settings, turn, changes, masks, allowed, logits, adjusted, summaries;
+                spec, hardware
             ),
-            Self::Choose(spec) => {
-                expand!(choose::choose::expand; settings, adjusted, summaries, candidates, choices; spec, hardware);
-            }
+            Self::Choose(spec) => expand!(
+                choose::choose::expand; settings, turn, adjusted, summaries, candidates, choices, out; spec, hardware
+            ),
         }
         builder.build()
     }

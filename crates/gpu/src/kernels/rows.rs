@@ -1,15 +1,15 @@
 //! The kernels that treat each row or value alone.
 
-use antiphon_graph::{Activation, Combine, Index};
+use antiphon_graph::Combine;
 use cubecl::prelude::*;
 
 use super::{
-    Hardware, Inputs, Outputs, Pair, Quad, Strided, Words,
+    Hardware, Inputs, Outputs, Quad, Strided, Words,
     cube::{UNITS, await_inputs, cube_index, unit_index},
-    math::{activate, splat},
-    packed::{self, Packing},
+    math::{Shaping, shape, splat},
+    packed,
     source::{Source, load_quad, locate, statistics},
-    table::{row_count, segment_of, span_of},
+    table::row_count,
 };
 
 /// Words that one cube of [`copy`] moves.
@@ -21,71 +21,12 @@ pub fn copy(from: &[Words], to: &mut [Words]) {
     to[index] = from[index];
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Lookup {
-    pub table: Packing,
-    pub index: Index,
-    /// It adds to what an earlier table left in the output.
-    pub adds: bool,
-}
-
-/// One cube for each row.
-#[cube]
-pub fn lookup(
-    spans: &[Words],
-    tokens: &[u32],
-    entries: &[Words],
-    sides: &[Pair],
-    out: &mut [f32],
-    #[comptime] spec: Lookup,
-    #[comptime] hardware: Hardware,
-) {
-    let row = cube_index();
-    if row >= row_count(spans) {
-        terminate!();
-    }
-    let entry = if comptime![spec.index == Index::Token] {
-        tokens[row] as usize
-    } else {
-        let span = span_of(spans, segment_of(spans, row, 1usize));
-        span.position + row - span.start
-    };
-    let table = spec.table;
-    let bundle = table.bundle();
-    let rounds = comptime![table.octets().div_ceil(UNITS)];
-    let mut held = packed::registers(rounds * bundle);
-    #[unroll]
-    for round in 0..rounds {
-        let octet = unit_index() + round * UNITS;
-        packed::fetch_bundle(entries, sides, 0usize, entry / bundle, octet, &mut held, round * bundle, table);
-    }
-    await_inputs(hardware);
-    #[unroll]
-    for quad in 0..rounds * 2 {
-        let mut values = splat(0.0f32);
-        #[unroll]
-        for own in 0..bundle {
-            if entry % bundle == own {
-                values = packed::widen(&held, quad / 2 * bundle + own, quad % 2, table.format, hardware);
-            }
-        }
-        #[unroll]
-        for within in 0..4usize {
-            let channel = (unit_index() + quad / 2 * UNITS) * 8 + (quad % 2 * 4 + within);
-            if channel < table.depth {
-                let at = row * table.depth + channel;
-                out[at] = if spec.adds { out[at] + values.extract(within) } else { values.extract(within) };
-            }
-        }
-    }
-}
-
-/// activation(first), combined with the second input if there is one.
+/// The first input, shaped, and combined with the second input if there is one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Map {
     pub width: usize,
     pub first: Strided,
-    pub activation: Option<Activation>,
+    pub shaping: Shaping,
     pub second: Option<(Strided, Combine)>,
 }
 
@@ -94,6 +35,8 @@ pub struct Map {
 pub fn map(
     spans: &[Words],
     first: &[f32],
+    frequency: &[f32],
+    gain: &[f32],
     second: &[f32],
     out: &mut [f32],
     #[comptime] spec: Map,
@@ -106,7 +49,8 @@ pub fn map(
         terminate!();
     }
     await_inputs(hardware);
-    let value = activate(first[row * spec.first.stride + spec.first.offset + channel], spec.activation);
+    let value =
+        shape(first[row * spec.first.stride + spec.first.offset + channel], frequency, gain, channel, spec.shaping);
     out[index] = if spec.second.is_some() {
         let operand = comptime![spec.second.expect("checked above")];
         let other = second[row * operand.0.stride + operand.0.offset + channel];

@@ -32,12 +32,16 @@ impl Source {
     fn window(self) -> Window {
         match self.gather {
             Some(Gather::Window(window)) => window,
-            _ => Window { taps: 1, stride: 1, padding: 0 },
+            _ => Window::new(1, 1),
         }
     }
 
     fn repeats(self) -> usize {
         if let Some(Gather::Repeat(times)) = self.gather { times } else { 1 }
+    }
+
+    fn mirrored(self) -> Option<usize> {
+        if let Some(Gather::Mirror(rows)) = self.gather { Some(rows) } else { None }
     }
 
     /// Channels in a gathered row.
@@ -73,22 +77,40 @@ pub fn locate(spans: &[Words], parent: &[Words], row: usize, #[comptime] source:
     let mut to = source.depth().runtime();
     if comptime![source.repeats() > 1] {
         stored = row / source.repeats();
-    } else if comptime![matches!(source.gather, Some(Gather::Last | Gather::Window(_)))] {
+    } else if comptime![!matches!(source.gather, None | Some(Gather::Repeat(_)))] {
         let segment = segment_of(spans, row, 1usize);
         let span = span_of(parent, segment);
-        if comptime![source.gather == Some(Gather::Last)] {
+        if comptime![matches!(source.gather, Some(Gather::Last | Gather::Broadcast))] {
             stored = span.start + span.len - 1;
+        } else if comptime![source.mirrored().is_some()] {
+            let rows = comptime![source.mirrored().expect("checked above")];
+            let within = row - span_of(spans, segment).start;
+            let ahead = max(within, rows) - min(within, rows);
+            stored = span.start + min(ahead, 2 * (span.len - 1) - ahead);
         } else {
             let window = source.window();
             let first = (row - span_of(spans, segment).start) * window.stride;
             stored = span.start + first - window.padding;
             if comptime![window.padding > 0] {
-                from = (max(first, window.padding) - first) * source.width;
-                to = min(max(span.len + window.padding, first) - first, window.taps) * source.width;
+                let spare = comptime![window.dilation - 1];
+                from = (max(first, window.padding) - first + spare) / window.dilation * source.width;
+                to = min((max(span.len + window.padding, first) - first + spare) / window.dilation, window.taps)
+                    * source.width;
             }
         }
     }
     Row { base: stored * source.rows.stride + source.rows.offset, from, to }
+}
+
+/// Where a channel of a gathered row is, from its base.
+#[cube]
+pub fn channel_offset(channel: usize, #[comptime] source: Source) -> usize {
+    let apart = comptime![source.rows.stride * source.window().dilation];
+    if comptime![source.width == apart || source.depth() == source.width] {
+        channel
+    } else {
+        channel / source.width * apart + channel % source.width
+    }
 }
 
 /// The four channels from `channel`, a multiple of four, before normalisation.
@@ -100,12 +122,7 @@ pub fn load_quad(x: &[Inputs], row: &Row, channel: usize, #[comptime] source: So
     for part in 0..4 / vector {
         let at = channel + part * vector;
         if at >= row.from && at < row.to {
-            let offset = if comptime![source.width == source.rows.stride || source.depth() == source.width] {
-                at
-            } else {
-                at / source.width * source.rows.stride + at % source.width
-            };
-            let loaded = x[(row.base + offset) / vector];
+            let loaded = x[(row.base + channel_offset(at, source)) / vector];
             if comptime![vector == 4] {
                 quad = Quad::cast_from(loaded);
             } else {

@@ -1,11 +1,11 @@
 //! Chooses an attention's kernels and their sizes.
 
 use antiphon_graph::{
-    AttentionSpec, CacheId, Format, Keys, Rope,
+    AttentionSpec, CacheId, CacheKind, Format, Keys, Rope,
     plan::{Affine, View},
 };
 
-use super::{Argument, Lowering, Resource, Temporary, scratch, strided, vector, words};
+use super::{Argument, Lowering, Resource, Temporary, optional, scratch, strided, vector, words};
 use crate::{
     device::Binding,
     kernels::{
@@ -72,8 +72,9 @@ fn turns(dim: usize, rope: Option<&Rope>) -> Argument {
 }
 
 impl Lowering<'_> {
-    fn place(&mut self, id: CacheId) -> Place {
-        let (buffer, section) = (Binding::Buffer(Resource::Cache(id)), self.records(Section::Places(id), 1));
+    fn place(&mut self, id: CacheId, rows: View) -> Place {
+        let (buffer, section) =
+            (Binding::Buffer(Resource::Cache(id)), self.records(Section::Places(id, rows.space), 1));
         Place { layout: self.model.cache(id), buffer, section }
     }
 
@@ -102,13 +103,13 @@ impl Lowering<'_> {
     }
 
     pub(super) fn replace(&mut self, keys: View, values: View, cache: CacheId) {
-        let place = self.place(cache);
+        let place = self.place(cache, keys);
         self.store([keys, values], place, None, None, false);
         self.written.push(cache);
     }
 
     pub(super) fn weights(&mut self, query: View, cache: CacheId, head: usize, scale: f32, out: View) {
-        let place = self.place(cache);
+        let place = self.place(cache, out);
         let spec = Weights { cache: place.layout, query: strided(query), scale: Real::new(scale), width: out.width };
         let arguments =
             vec![self.spans(out), place.section, words(vec![head as u32]), scratch(query), place.buffer, scratch(out)];
@@ -124,7 +125,7 @@ impl Lowering<'_> {
                 let buffer = self.temporary(Temporary::First, rows * layout.row_words());
                 (Place { layout, buffer, section: self.spans(out) }, false)
             }
-            Keys::Appended(_, _, id) | Keys::Stored(id) => (self.place(id), !self.written.contains(&id)),
+            Keys::Appended(_, _, id) | Keys::Stored(id) => (self.place(id, out), !self.written.contains(&id)),
         };
         let appends = matches!(keys, Keys::Appended(..));
         if let Keys::Appended(_, _, id) = keys {
@@ -136,7 +137,7 @@ impl Lowering<'_> {
             self.store([keys, values], place.clone(), key_norm, rope, appends);
         }
 
-        let (cache, gates) = (place.layout, gate.map_or(Binding::Unused, scratch));
+        let (cache, gates) = (place.layout, optional(gate));
         let mut attention = Attention {
             cache,
             query: operand(query, dim, query_norm, rope),
@@ -145,14 +146,24 @@ impl Lowering<'_> {
             appends,
             results: Results { heads, gate: gate.map(strided), parts: 1 },
         };
+        let spans = match spec.position {
+            Some(position) => self.records(Section::Placed(out.space, position), 1),
+            None => self.spans(out),
+        };
         let mut arguments =
-            vec![self.spans(out), place.section, turns(dim, rope), gain(query_norm), scratch(query), gates.clone()];
+            vec![spans, place.section, turns(dim, rope), gain(query_norm), scratch(query), gates.clone()];
         let tiled = rows >= TILED_ROWS * self.shape.segments;
-        let history = self.shape.needs.history.min(spec.reach.back.unwrap_or(usize::MAX));
+        let history = match keys {
+            Keys::Appended(_, _, id) => match self.model.plan.caches[id.0].kind {
+                CacheKind::Sliding(rows) | CacheKind::Frame(rows) => rows,
+                _ => self.shape.needs.history.min(spec.reach.back.unwrap_or(usize::MAX)),
+            },
+            Keys::Own(..) | Keys::Stored(_) => 0,
+        };
         let on_tensor_cores =
             tiled && self.hardware.tensor_cores && cache.format == Format::Bf16 && dim <= flash::MAX_DIM;
         let (kernel, tile_rows, results) = if on_tensor_cores {
-            let wanted = if appends { history / FLASH_PART_KEYS } else { 1 };
+            let wanted = history / FLASH_PART_KEYS;
             attention.results.parts = self.parts(rows.div_ceil(flash::TILE_ROWS) * heads.query, wanted.min(MAX_PARTS));
             (Kernel::Flash(attention), flash::TILE_ROWS, attention.results)
         } else {
@@ -167,7 +178,11 @@ impl Lowering<'_> {
             attention.results.parts = self.parts(rows * heads.query, wanted);
             let fresh =
                 fused.map(|(keys, values)| [operand(keys, dim, key_norm, rope), operand(values, dim, None, None)]);
-            let spec = Attend { fresh, settled: settled && stored.is_none(), ..self.attend(attention, rows, tiled) };
+            let mut spec =
+                Attend { fresh, settled: settled && stored.is_none(), ..self.attend(attention, rows, tiled) };
+            if appends {
+                spec.batch = spec.batch.min(history.div_ceil(spec.splits).max(1));
+            }
             arguments.push(gain(key_norm));
             arguments
                 .extend(fused.map_or([Binding::Unused, Binding::Unused], |(keys, values)| [keys, values].map(scratch)));
@@ -181,7 +196,7 @@ impl Lowering<'_> {
         self.launch(kernel, cubes, arguments);
         if let Some(parts) = parts {
             let arguments = vec![self.spans(out), parts, gates, scratch(out)];
-            self.launch(Kernel::Merge(results), (rows * out.width).div_ceil(UNITS), arguments);
+            self.launch(Kernel::Merge(results), self.cubes_for_values(out), arguments);
         }
     }
 

@@ -5,7 +5,7 @@ use antiphon_graph::{
     plan::{VectorId, View},
 };
 
-use super::{Lowering, Resource, Temporary, scratch, strided, vector};
+use super::{Lowering, Model, Resource, Temporary, scratch, strided, vector};
 use crate::{
     device::Binding,
     kernels::{
@@ -28,7 +28,7 @@ impl Lowering<'_> {
         let sizes = Sizes(delta.spec);
         let [mixed, gate, decay, strength] = [delta.mixed, delta.gate, delta.decay, delta.strength].map(strided);
         let layer = Layer { sizes, mixed, gate, decay, strength, epsilon: Real::new(delta.epsilon) };
-        let [matrices, history] = [Resource::Matrices(state), Resource::History(state)].map(Binding::Buffer);
+        let [matrices, history] = Model::delta_states(state).map(Resource::State).map(Binding::Buffer);
         let segments = [self.spans(out), self.records(Section::Slots, 1)];
         let weights = [delta.convolution, delta.rate, delta.decay_bias].map(Some).map(vector);
         let inputs = [&segments[..], &[delta.mixed, delta.decay, delta.strength].map(scratch), &weights].concat();

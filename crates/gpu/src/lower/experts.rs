@@ -2,12 +2,11 @@
 
 use antiphon_graph::plan::{self, View};
 
-use super::{Argument, Lowering, Pause, Resource, Temporary, scratch, strided};
+use super::{Argument, Lowering, Pause, Resource, Temporary, optional, scratch, strided};
 use crate::{
     device::Binding,
     kernels::{
         Kernel, Strided,
-        cube::UNITS,
         experts::{Mix, Route, Routes},
         product::Routed,
         table::RECORD_WORDS,
@@ -75,8 +74,8 @@ impl Lowering<'_> {
     pub(super) fn mix(&mut self, views: [View; 4], residual: Option<View>, out: View) {
         let (count, [routed, routes, shared, gate]) = (views[1].width / 2, views.map(strided));
         let spec = Mix { width: out.width, count, routed, routes, shared, gate, residual: residual.map(strided) };
-        let ends = [residual.map_or(Binding::Unused, scratch), scratch(out)];
+        let ends = [optional(residual), scratch(out)];
         let arguments = [&[self.spans(out)][..], &views.map(scratch), &ends].concat();
-        self.launch(Kernel::Mix(spec), (self.shape.rows(out.space) * out.width).div_ceil(UNITS), arguments);
+        self.launch(Kernel::Mix(spec), self.cubes_for_values(out), arguments);
     }
 }

@@ -6,9 +6,11 @@ mod delta;
 mod experts;
 mod product;
 mod shape;
+mod stream;
+mod tokens;
 
 use antiphon_graph::{
-    CacheId, Index, NormKind, Plan, Precision, SpaceId, StateId,
+    CacheId, Combine, HistoryId, NormKind, Plan, Pointwise, Precision, SpaceId, StateId,
     plan::{self, Affine, Step, TableId, VectorId, View, WeightId},
 };
 
@@ -18,11 +20,12 @@ use crate::{
     device::Binding,
     kernels::{
         Hardware, Kernel, Real, Strided,
-        choose::{Choose, SETTING_RECORDS},
         cube::UNITS,
+        delta::Sizes,
         group_norm::{self, GroupNorm},
         heads::Cache,
-        rows::{Lookup, Map, Prepare},
+        math::Shaping,
+        rows::{Map, Prepare},
         source::{Norm, Source},
         table::{RECORD_WORDS, tile_count},
     },
@@ -35,8 +38,8 @@ use crate::{
 pub enum Resource {
     Scratch(usize),
     Cache(CacheId),
-    Matrices(StateId),
-    History(StateId),
+    /// One of [`Model::states`].
+    State(usize),
     Weights(WeightId),
     Pool,
     Entries(TableId),
@@ -70,8 +73,8 @@ pub struct Phase {
     /// These come first.
     pub pauses: Vec<Pause>,
     pub launches: Vec<Launch>,
-    /// It writes the call's choices.
-    pub chooses: bool,
+    /// The numbers of the choices that it makes for each segment.
+    pub draws: Vec<usize>,
 }
 
 pub struct Lowered {
@@ -118,6 +121,21 @@ impl Model {
         Cache { heads: self.plan.caches[id.0].heads, format: float_format(self.precision) }
     }
 
+    /// The words that a slot has in each buffer of recurrent state: two for each DeltaNet, then one for each history.
+    pub fn states(&self) -> impl Iterator<Item = usize> {
+        let histories = self.plan.histories.iter().map(|history| history.rows * history.width);
+        self.plan.states.iter().flat_map(|&spec| Sizes(spec).state()).chain(histories)
+    }
+
+    /// The matrices and the history of a DeltaNet, among the [`states`](Self::states).
+    fn delta_states(id: StateId) -> [usize; 2] {
+        [2 * id.0, 2 * id.0 + 1]
+    }
+
+    fn history(&self, id: HistoryId) -> usize {
+        2 * self.plan.states.len() + id.0
+    }
+
     pub fn lower(&self, shape: &Shape, hardware: Hardware, table_alignment: usize) -> Lowered {
         let program = &self.plan.programs[shape.program.0];
         let scratch = program.buffer_lens(|space| shape.rows(space)).collect();
@@ -141,6 +159,20 @@ struct Lowering<'a> {
 
 fn scratch(view: View) -> Argument {
     Binding::Buffer(Resource::Scratch(view.buffer))
+}
+
+fn optional(view: Option<View>) -> Argument {
+    view.map_or(Binding::Unused, scratch)
+}
+
+/// With the kernel's `frequency` and `gain`.
+fn shaping(function: Option<Pointwise<VectorId>>) -> (Shaping, [Argument; 2]) {
+    let (activation, snake) = match function {
+        Some(Pointwise::Plain(activation)) => (Some(activation), [None; 2]),
+        Some(Pointwise::Snake { frequency, gain }) => (None, [Some(frequency), Some(gain)]),
+        None => (None, [None; 2]),
+    };
+    (Shaping { activation, snake: snake[0].is_some() }, snake.map(vector))
 }
 
 fn vector(id: Option<VectorId>) -> Argument {
@@ -176,15 +208,15 @@ impl Lowering<'_> {
             Step::Prepare { ref source, out } => self.prepare(source, false, out),
             Step::Product(ref product) => self.product(product),
             Step::GroupNorm { input, affine, out } => self.group_norm(input, affine, out),
-            Step::Activate { input, activation, out } => {
-                let spec = Map { width: out.width, first: strided(input), activation: Some(activation), second: None };
-                self.map(spec, [scratch(input), Binding::Unused], out);
+            Step::Activate { input, activation, out } => self.map(input, Some(activation), None, out),
+            Step::Combine { inputs: [first, second], how, out } => self.map(first, None, Some((second, how)), out),
+            Step::History { input, activation, history, out } => self.history(input, activation, history, out),
+            Step::Depthwise { ref source, weight, bias, out } => self.depthwise(source, weight, bias, out),
+            Step::Pool { input, scores, least_variance, out } => self.pool(input, scores, least_variance, out),
+            Step::Embed { indices, table, first, rows, residual, out } => {
+                self.embed(indices, table, first, rows, residual, out);
             }
-            Step::Combine { inputs: [first, second], how, out } => {
-                let operand = Some((strided(second), how));
-                let spec = Map { width: out.width, first: strided(first), activation: None, second: operand };
-                self.map(spec, [scratch(first), scratch(second)], out);
-            }
+            Step::Pick { input, out } => self.pick(input, out),
             Step::Attention { query, keys, ref spec, norms, gate, out } => {
                 self.attention(&Attending { query, keys, spec, norms, gate, out });
             }
@@ -195,7 +227,9 @@ impl Lowering<'_> {
             }
             Step::Store { keys, values, cache } => self.replace(keys, values, cache),
             Step::Weights { query, cache, head, scale, out } => self.weights(query, cache, head, scale, out),
-            Step::Choose { logits, ref suppressed } => self.choose(logits, suppressed),
+            Step::Choose { logits, ref suppressed, setting, draw, out } => {
+                self.choose(logits, suppressed, setting, draw, out)
+            }
         }
     }
 
@@ -246,22 +280,13 @@ impl Lowering<'_> {
         Binding::Buffer(Resource::Scratch(self.reserve(which, words)))
     }
 
-    fn tiles(&self, space: SpaceId, tile_rows: usize) -> usize {
-        tile_count(self.shape.rows(space), self.shape.segments, tile_rows)
+    /// The cubes that give each value of `view` a unit.
+    fn cubes_for_values(&self, view: View) -> usize {
+        (self.shape.rows(view.space) * view.width).div_ceil(UNITS)
     }
 
-    fn lookup(&mut self, tables: &[(TableId, Index)], out: View) {
-        for (at, &(table, index)) in tables.iter().enumerate() {
-            let entries = self.model.storage.tables[table.0];
-            let spec = Lookup { table: entries.packing, index, adds: at > 0 };
-            let tokens = match index {
-                Index::Token => self.section(Section::Tokens(out.space), self.shape.rows(out.space)),
-                Index::Position => Binding::Unused,
-            };
-            let entries = Binding::Buffer(entries.tied.map_or(Resource::Entries(table), Resource::Weights));
-            let arguments = vec![self.spans(out), tokens, entries.clone(), entries, scratch(out)];
-            self.launch(Kernel::Lookup(spec), self.shape.rows(out.space), arguments);
-        }
+    fn tiles(&self, space: SpaceId, tile_rows: usize) -> usize {
+        tile_count(self.shape.rows(space), self.shape.segments, tile_rows)
     }
 
     fn prepare(&mut self, from: &plan::Source, narrow: bool, out: View) {
@@ -271,9 +296,12 @@ impl Lowering<'_> {
         self.launch(Kernel::Prepare(Prepare { source: source(from), narrow }), cubes, arguments);
     }
 
-    fn map(&mut self, spec: Map, [first, second]: [Argument; 2], out: View) {
-        let arguments = vec![self.spans(out), first, second, scratch(out)];
-        self.launch(Kernel::Map(spec), (self.shape.rows(out.space) * out.width).div_ceil(UNITS), arguments);
+    fn map(&mut self, first: View, function: Option<Pointwise<VectorId>>, second: Option<(View, Combine)>, out: View) {
+        let ((shaping, [frequency, gain]), other) = (shaping(function), optional(second.map(|(view, _)| view)));
+        let second = second.map(|(view, how)| (strided(view), how));
+        let spec = Map { width: out.width, first: strided(first), shaping, second };
+        let arguments = vec![self.spans(out), scratch(first), frequency, gain, other, scratch(out)];
+        self.launch(Kernel::Map(spec), self.cubes_for_values(out), arguments);
     }
 
     fn group_norm(&mut self, input: View, learned: Affine, out: View) {
@@ -284,31 +312,5 @@ impl Lowering<'_> {
         let [gain, shift] = affine(Some(learned));
         self.launch(Kernel::Moments(spec), tiles, vec![spans.clone(), scratch(input), moments.clone()]);
         self.launch(Kernel::GroupNorm(spec), tiles, vec![spans, scratch(input), moments, gain, shift, scratch(out)]);
-    }
-
-    fn choose(&mut self, logits: View, suppressed: &[u32]) {
-        let (spec, segments) = (Choose { logits: strided(logits), width: logits.width }, self.shape.segments);
-        let (needs, mask_words) = (self.shape.needs, logits.width.div_ceil(32));
-        let settings = self.records(Section::Settings(logits.space), SETTING_RECORDS);
-        let adjustments = self.section(Section::Adjustments, needs.adjustments * RECORD_WORDS);
-        let masks = if needs.masked {
-            self.section(Section::Masks(mask_words), segments * mask_words)
-        } else {
-            Binding::Unused
-        };
-        let surveyed = [
-            self.temporary(Temporary::First, segments * spec.padded()),
-            self.temporary(Temporary::Second, segments * 3 * spec.groups()),
-        ];
-        let candidates = self.temporary(Temporary::Third, segments * 2 * spec.padded());
-        let inputs = [settings.clone(), adjustments, masks, words(spec.allowed(suppressed)), scratch(logits)];
-        let cubes = segments * spec.surveys_per_segment(self.hardware);
-        self.launch(Kernel::Survey(spec), cubes, [&inputs[..], &surveyed].concat());
-        self.launch(
-            Kernel::Choose(spec),
-            segments,
-            [&[settings][..], &surveyed, &[candidates, Binding::Choices]].concat(),
-        );
-        self.phase().chooses = true;
     }
 }

@@ -5,20 +5,17 @@ use antiphon_graph::{
     plan::{self, View},
 };
 
-use super::{Argument, Lowering, Temporary, affine, scratch, source, strided, vector};
-use crate::{
-    device::Binding,
-    kernels::{
-        Hardware, Kernel,
-        cube::UNITS,
-        gemm::{Gemm, Tile},
-        gemv::Gemv,
-        packed::octet_words,
-        product::Product,
-        source::Source,
-        strip::{self, Strip},
-        table::tile_count,
-    },
+use super::{Argument, Lowering, Temporary, affine, optional, scratch, source, strided, vector};
+use crate::kernels::{
+    Hardware, Kernel,
+    cube::UNITS,
+    gemm::{Gemm, Tile},
+    gemv::Gemv,
+    packed::octet_words,
+    product::Product,
+    source::Source,
+    strip::{self, Strip},
+    table::tile_count,
 };
 
 /// The multiplications for each core up to which reading the matrix once per row is faster than staging tiles.
@@ -69,7 +66,6 @@ impl Lowering<'_> {
         let suits_strips = (groups == 1 || groups * weights <= STRIP_WORK_PER_CORE * cores)
             && (product.source.norm.is_none() || STRIP_SHARED_BYTES + 8 * depth <= self.hardware.shared_bytes);
 
-        let optional = |view: Option<View>| view.map_or(Binding::Unused, scratch);
         let [gain, shift] = affine(step.source.norm.map(|(_, affine)| affine));
         let (kernel, cubes, input, own) = if suits_rows {
             let spec = gemv(product, rows, self.hardware);
@@ -119,7 +115,7 @@ impl Lowering<'_> {
 fn gemv(product: Product, rows: usize, hardware: Hardware) -> Gemv {
     // Widening codes is work that more units share. Without overlap, only more units hide the wait for memory.
     let (octets, is_light) = (product.octets(), hardware.overlap && product.bundle() == 1);
-    let enough_units = hardware.cores * if is_light { 256 } else { 1024 };
+    let enough_units = hardware.cores * if is_light { 256 } else { 2048 };
     // The registers for an octet of depth: weights with their sides, activations and gains.
     let column_words = octet_words(product.format) + usize::from(product.bundle() > 1);
     let words = |columns: usize| columns * column_words + if product.source.norm.is_some() { 16 } else { 8 };

@@ -99,7 +99,7 @@ fn compile(device: &DryRun, cases: &[Case], precision: Precision) {
 
 fn assert_compiled(device: &DryRun, also: &[&str]) {
     let everywhere = "lookup map prepare moments group_norm gemv gemm store weights attend delta_step convolve scan finish \
-                      route group_visits mix_experts survey choose";
+                      route group_visits mix_experts survey choose embed pick prefix depthwise pool_rows";
     let compiled = device.compiled();
     for name in everywhere.split(' ').chain(also.iter().copied()) {
         assert!(compiled.contains(&name), "no case needs {name}");
