@@ -65,13 +65,13 @@ CODEC: Json = {
         "upsampling_ratios": [2, 2],
     },
 }
+# Without these, the clamp takes most samples, and a wide codec's Snakes amplify rounding beyond 1e-4.
+CALM_CODEC = [edit("conv2.conv.weight", 0.25), edit("decoder.6.conv.weight", 0.1)]
 EDITS = [
     edit("embedding.weight", 8),
     *(edit(f"codec_embedding.{index}.weight", 8) for index in range(CODEBOOKS - 1)),
     edit("codec_head.weight", 2),
-    # Samples that the final clamp mostly leaves alone.
-    edit("conv2.conv.weight", 0.25),
-    edit("decoder.6.conv.weight", 0.1),
+    *CALM_CODEC,
 ]
 LAYER_NORMS = [f"model.layers.{at}.{name}_layernorm.weight" for at in range(2) for name in ["input", "post_attention"]]
 NORMS = [*LAYER_NORMS, "model.norm.weight"]
@@ -205,7 +205,7 @@ def fixture(config: Json, codec: Json, edits: list[Json], cases: list[Json], fra
 def main() -> None:
     if len(sys.argv) == 4:
         config, codec = (json.loads(Path(path).read_text()) for path in sys.argv[1:3])
-        return write(Path(sys.argv[3]), fixture(config, codec, [], CASES[config["tts_model_type"]][:1], 2))
+        return write(Path(sys.argv[3]), fixture(config, codec, CALM_CODEC, CASES[config["tts_model_type"]][:1], 2))
     # Here the end code often wins, even where it is banned.
     eager_end = [edit("codec_head.weight", 12, row=END)]
     for name, config, edits, cases in [
