@@ -6,7 +6,9 @@ use std::{
     process::ExitCode,
 };
 
-use antiphon::{DEFAULT_CHAT_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Device, KNOWN_MODELS};
+use antiphon::{
+    DEFAULT_CHAT_MODEL, DEFAULT_CODEC_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Device, KNOWN_MODELS,
+};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 
@@ -31,7 +33,8 @@ pub fn models() -> Result<ExitCode> {
     let (engine, mut rows) =
         (engine(), vec![["MODEL", "JOB", "HUB ID", "LANGUAGES", "SIZE", "LICENCE", "ON DISK"].map(String::from)]);
     for model in KNOWN_MODELS {
-        let is_default = [DEFAULT_TRANSCRIPTION_MODEL, DEFAULT_CHAT_MODEL].contains(&model.alias);
+        let is_default = [DEFAULT_TRANSCRIPTION_MODEL, DEFAULT_CHAT_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_CODEC_MODEL]
+            .contains(&model.alias);
         rows.push([
             format!("{}{}", model.alias, if is_default { " (default)" } else { "" }),
             model.job.to_string(),
