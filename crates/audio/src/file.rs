@@ -40,7 +40,7 @@ pub fn replace_file(path: &Path, mut contents: impl Read) -> io::Result<()> {
 
 /// Gives the error that [`replace_file`] would for a missing folder or one that is read-only, before any work is done.
 pub fn check_writable(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
+    if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
         Err(io::ErrorKind::IsADirectory.into())
     } else if is_special(path) {
         Ok(())

@@ -18,6 +18,7 @@ use crate::{
     args::{Job, count, seconds},
     inputs::{Input, is_recording},
     log,
+    output::refuse_overwriting,
     progress::Progress,
     sound::OutputArgs,
 };
@@ -108,13 +109,6 @@ pub fn run(command: CodecCommand) -> Result<ExitCode> {
 
 fn is_dash(path: &Path) -> bool {
     path == Path::new("-")
-}
-
-fn refuse_overwriting(input: &Path, output: &Path) -> Result<()> {
-    if input.is_file() && output.is_file() && same_file::is_same_file(input, output).unwrap_or(false) {
-        bail!(Usage(format!("{} is the input; choose another --output", output.display())));
-    }
-    Ok(())
 }
 
 fn encode(args: &EncodeArgs) -> Result<()> {

@@ -114,6 +114,13 @@ fn names_in(folder: &Path, format: Format, inputs: &[Input]) -> Result<Vec<PathB
     inputs.iter().map(name).collect()
 }
 
+pub fn refuse_overwriting(input: &Path, output: &Path) -> Result<()> {
+    if input.is_file() && output.is_file() && same_file::is_same_file(input, output).unwrap_or(false) {
+        bail!(Usage(format!("{} is the input; choose another --output", output.display())));
+    }
+    Ok(())
+}
+
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }

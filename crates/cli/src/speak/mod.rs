@@ -17,7 +17,9 @@ use anyhow::{Context, Result, bail};
 use args::{SpeakArgs, VoiceArgs};
 use serde_json::{Value, json};
 
-use crate::{Usage, args::seconds, chat::peak_mebibytes, log, sound::Sound, terminal, text};
+use crate::{
+    Usage, args::seconds, chat::peak_mebibytes, log, output::refuse_overwriting, sound::Sound, terminal, text,
+};
 
 /// How much of a piece a warning quotes.
 const QUOTED: usize = 60;
@@ -88,11 +90,8 @@ fn check_files(args: &SpeakArgs) -> Result<()> {
     }
     let recordings = voice.sample().into_iter().chain(voice.context.iter().map(|turn| turn.recording.as_path()));
     for path in recordings.chain(input.as_deref()) {
-        let is_file = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_file();
-        let is_same = |output: &Path| output.is_file() && same_file::is_same_file(path, output).unwrap_or(false);
-        if is_file && sound.output.as_deref().is_some_and(is_same) {
-            bail!(Usage(format!("{} is an input; choose another --output", path.display())));
-        }
+        fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+        sound.output.iter().try_for_each(|output| refuse_overwriting(path, output))?;
     }
     Ok(())
 }

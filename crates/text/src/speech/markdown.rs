@@ -6,6 +6,8 @@ use super::words::{Token, is_wide};
 
 /// The HTML that is common in Markdown. Anything else in angle brackets is text.
 const TAGS: &[&str] = &["b", "br", "code", "em", "i", "kbd", "p", "strong", "sub", "sup", "u"];
+/// In words.
+const LONGEST_TITLE: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Markdown {
@@ -27,6 +29,8 @@ struct Line {
     ends_in_mark: bool,
     /// Brackets that are open in a link's address.
     address_depth: usize,
+    /// Words of the title that follows that address.
+    title_words: usize,
 }
 
 impl Markdown {
@@ -94,6 +98,13 @@ impl Markdown {
         if word == "*" && is_spaced && self.line.has_text {
             return word.into();
         }
+        if is_spaced && self.line.address_depth > 0 {
+            // An address that is never closed must not swallow the text after it.
+            self.line.title_words += 1;
+            if self.line.title_words == 1 && !word.starts_with(['"', '\'']) || self.line.title_words > LONGEST_TITLE {
+                self.line.address_depth = 0;
+            }
+        }
         let (mut text, mut rest) = (String::new(), word);
         while let Some(first) = rest.chars().next() {
             let mut after = &rest[first.len_utf8()..];
@@ -101,7 +112,9 @@ impl Markdown {
                 '(' if self.line.address_depth > 0 => self.line.address_depth += 1,
                 ')' if self.line.address_depth > 0 => self.line.address_depth -= 1,
                 _ if self.line.address_depth > 0 => {}
-                ']' if after.starts_with('(') => (self.line.address_depth, after) = (1, &after[1..]),
+                ']' if after.starts_with('(') => {
+                    (self.line.address_depth, self.line.title_words, after) = (1, 0, &after[1..]);
+                }
                 '!' if after.starts_with('[') && text.is_empty() => {}
                 '[' if text.ends_with(is_narrow_letter) => text.push(' '),
                 '[' | ']' | '`' => {}

@@ -43,6 +43,7 @@ const CASES: &[(&str, &str)] = &[
         "今天天气很好。¦“我们去公园散步吧！”¦他花了3.5元，买了一本书。¦OK",
     ),
     ("\u{feff}<|im_end|> stays\0text 🙂", "<|im_end|> stays text 🙂"),
+    ("A [link](never closed loses only its address", "A link closed loses only its address"),
     ("x", "x"),
     ("... 🙂 —\n\n***\n", ""),
     ("", ""),
