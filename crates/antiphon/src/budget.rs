@@ -1,9 +1,10 @@
 //! Fitting a model into memory: how many experts stay loaded, and how long a context can be.
 
 use antiphon_graph::{
-    Format, Gather, Plan, Precision, SpaceId,
+    Format, Gather, Matrix, Plan, Precision, SpaceId,
     plan::{Step, WeightId},
 };
+use antiphon_weights::Tensor;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Device, DeviceInfo, Error};
@@ -38,8 +39,9 @@ impl Needs {
         let bytes = |id: &WeightId| plan.weights[id.0].expert_bytes(precision);
         let is_routed = |id: &WeightId| plan.expert_groups.iter().any(|group| group.contains(id));
         let dense: usize = (0..plan.weights.len()).map(WeightId).filter(|id| !is_routed(id)).map(|id| bytes(&id)).sum();
-        // A CPU reads tables from their file.
-        let tables = plan.tables.iter().filter(|_| !on_cpu).map(|table| {
+        // A CPU reads tables from their file, and a GPU reads a tied one from the head.
+        let is_tied = |table: &Tensor| plan.weights.iter().any(|weight| weight.matrix == Matrix::new(table.clone()));
+        let tables = plan.tables.iter().filter(|table| !on_cpu && !is_tied(table)).map(|table| {
             let format =
                 Format::of(table.coding(), if precision == Precision::F32 { precision } else { Precision::Bf16 });
             table.shape()[0] * table.row_len().div_ceil(32) * format.block_bytes()

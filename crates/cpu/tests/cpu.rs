@@ -8,7 +8,8 @@ use std::{
 
 use antiphon_cpu::InstructionSet;
 use antiphon_graph::{
-    Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Sampling, Segment, Session, conformance::cases,
+    Bias, Builder, Call, Input, Interpreter, NormKind, Plan, Precision, Sampling, Segment, Session,
+    conformance::{cases, check_failed_loads},
 };
 use antiphon_weights::{Checkpoint, Tensor};
 
@@ -45,6 +46,13 @@ fn an_eight_bit_head_decides_close_calls_exactly() {
     for set in InstructionSet::available() {
         assert_eq!(tokens(set.load(&Plan::new(&graph), Precision::Int8, 2).unwrap()), expected, "{}", set.name());
     }
+}
+
+#[test]
+#[cfg_attr(windows, ignore = "a mapped file cannot be cut short")]
+fn cached_experts_equal_resident_ones_even_after_a_failed_load() {
+    let folder = tempfile::tempdir().unwrap();
+    check_failed_loads(folder.path(), |plan| InstructionSet::best().load(plan, Precision::Int8, 2).unwrap());
 }
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });

@@ -27,6 +27,7 @@
 //! ```
 
 mod adapter;
+mod attention;
 mod builder;
 pub mod conformance;
 mod delta;
@@ -36,21 +37,21 @@ mod interpreter;
 mod layout;
 mod matrix;
 pub mod plan;
+mod rows;
 mod sampling;
 mod session;
 mod slots;
 
 pub use adapter::{Adapter, AdapterId, Update};
+pub use attention::{AttentionSpec, CacheId, CacheKind, CacheSpec, Heads, Keys, Pairing, Reach, Rope};
 pub use builder::{Bias, Builder, Module, Routes, Value};
 pub use delta::{Delta, DeltaSpec, Sharing, StateId};
-pub use graph::{
-    Activation, Affine, AttentionSpec, CacheId, CacheKind, CacheSpec, Combine, Gather, Graph, Heads, History,
-    HistoryId, Index, Keys, NormKind, Pairing, Past, Pointwise, ProgramId, Reach, Rope, SpaceId, Window,
-};
+pub use graph::{Activation, Affine, Combine, Graph, Index, NormKind, Pointwise, ProgramId};
 pub use interpreter::Interpreter;
 pub use layout::{Layout, Segment, Span};
 pub use matrix::Matrix;
 pub use plan::{Format, Plan};
+pub use rows::{Gather, History, HistoryId, Past, SpaceId, Window};
 pub use sampling::{Adjustment, Choice, Sampling};
 pub use session::{Backend, Call, Input, MAX_SLOTS, Outputs, Precision, Session, Snapshot};
 pub use slots::{ExpertCounts, ExpertSlots, Miss};

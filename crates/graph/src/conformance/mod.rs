@@ -3,6 +3,7 @@
 //! Each [`Case`] is a small graph with random, awkward sizes and a script of calls: uneven batches, state carried
 //! between calls, rewinds and reused slots. Scratch memory is poisoned before every call.
 
+mod failed_loads;
 mod generation;
 mod language;
 mod script;
@@ -11,6 +12,7 @@ mod speech;
 use antiphon_weights::Checkpoint;
 use fastrand::Rng;
 
+pub use self::failed_loads::check_failed_loads;
 use self::script::{Script, VOCABULARY, suppressed};
 use crate::{
     Adapter, AdapterId, Adjustment, Backend, Builder, Call, Error, Graph, Input, Interpreter, Outputs, Plan, Precision,

@@ -1,13 +1,18 @@
 //! The definition of each op: one at a time, on f32 values with sums in f64, in code too plain to be wrong.
 
+mod choice;
+mod delta;
+
 use std::collections::HashMap;
 
 use antiphon_weights::Tensor;
 
+pub(crate) use self::choice::choose;
+use self::delta::Recurrence;
 use crate::{
-    Activation, Adapter, AdapterId, Affine, AttentionSpec, Backend, CacheId, Call, Choice, Combine, Delta, DeltaSpec,
-    Error, Gather, Graph, Heads, History, HistoryId, Index, Input, Keys, Layout, NormKind, Outputs, Past, Pointwise,
-    Rope, Sampling, Snapshot, Span, StateId,
+    Activation, Adapter, AdapterId, Affine, AttentionSpec, Backend, CacheId, Call, Combine, Error, Gather, Graph,
+    Heads, History, HistoryId, Index, Input, Keys, Layout, NormKind, Outputs, Past, Pointwise, Rope, Snapshot, Span,
+    StateId,
     graph::{Linear, Node, Op},
 };
 
@@ -29,14 +34,6 @@ pub struct Interpreter {
 struct State {
     deltas: HashMap<StateId, Recurrence>,
     histories: HashMap<HistoryId, Vec<Row>>,
-}
-
-#[derive(Clone, Default)]
-struct Recurrence {
-    /// The rows under the convolution.
-    window: Vec<Row>,
-    /// By value head, value channel and key channel.
-    matrices: Vec<Vec<Vec<f64>>>,
 }
 
 impl Interpreter {
@@ -175,11 +172,9 @@ impl Interpreter {
                 rows
             }
             Op::Delta(delta, state) => {
-                let (spec, state) =
-                    (delta.spec, self.states.entry(span.slot).or_default().deltas.entry(*state).or_default());
+                let state = self.states.entry(span.slot).or_default().deltas.entry(*state).or_default();
                 if span.position == 0 {
-                    state.window = vec![vec![0.0; spec.channels()]; spec.taps];
-                    state.matrices = vec![vec![vec![0.0; spec.key_dim]; spec.value_dim]; spec.value_heads];
+                    *state = Recurrence::new(delta.spec);
                 }
                 (0..span.len).map(|row| state.step(delta.clone().map(|x| &values[x][row][..], |w| w))).collect()
             }
@@ -257,43 +252,6 @@ impl Interpreter {
     }
 }
 
-impl Recurrence {
-    fn step(&mut self, row: Delta<&[f32], Tensor>) -> Row {
-        let spec @ DeltaSpec { key_dim, value_dim, .. } = row.spec;
-        self.window.remove(0);
-        self.window.push(row.mixed.into());
-        let convolve = |(channel, taps): (usize, &[f32])| {
-            Activation::Silu.apply(dot(taps, &self.window.iter().map(|row| row[channel]).collect::<Row>()) as f32)
-        };
-        let mixed: Row = row.convolution.to_vec().chunks(spec.taps).enumerate().map(convolve).collect();
-        let unit = |start: usize| -> Vec<f64> {
-            let head = &mixed[start..][..key_dim];
-            let length = (dot(head, head) + f64::from(DeltaSpec::LENGTH_EPSILON)).sqrt();
-            head.iter().map(|&value| f64::from(value) / length).collect()
-        };
-        let along = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-        let (rates, biases) = (row.rate.to_vec(), row.decay_bias.to_vec());
-        let norm = Affine { weight: row.norm, bias: None, epsilon: row.epsilon };
-        let mut out = Row::new();
-        for (head, matrix) in self.matrices.iter_mut().enumerate() {
-            let [query, key, value] = spec.starts(head);
-            let (query, key) = (unit(query), unit(key));
-            let softplus = f64::from(row.decay[head] + biases[head]).exp().ln_1p();
-            let kept = (f64::from(rates[head]) * softplus).exp();
-            let mut read = Row::new();
-            for (column, &value) in matrix.iter_mut().zip(&mixed[value..]) {
-                column.iter_mut().for_each(|cell| *cell *= kept);
-                let change = sigmoid(row.strength[head]) * (f64::from(value) - along(column, &key));
-                column.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);
-                read.push((along(column, &query) / (key_dim as f64).sqrt()) as f32);
-            }
-            let gates = row.gate[head * value_dim..].iter().map(|&gate| Activation::Silu.apply(gate));
-            out.extend(normalise(&read, NormKind::Rms, &norm).iter().zip(gates).map(|(value, gate)| value * gate));
-        }
-        out
-    }
-}
-
 impl Backend for Interpreter {
     fn run(&mut self, call: &Call, layout: &Layout, outputs: &mut Outputs) -> Result<(), Error> {
         let program = self.graph.programs[call.program.0].clone();
@@ -363,44 +321,6 @@ impl Activation {
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         }) as f32
     }
-}
-
-/// Choice number `draw` from the `logits` of the row at `position`.
-pub(crate) fn choose(logits: &[f32], suppressed: &[u32], sampling: &Sampling, position: usize, draw: usize) -> Choice {
-    let mut logits = logits.to_vec();
-    sampling.adjustments.iter().for_each(|a| logits[a.token as usize] = a.apply(logits[a.token as usize]));
-    let masked = (0..logits.len() as u32)
-        .filter(|&token| sampling.allowed.is_some_and(|words| words[token as usize / 32] >> (token % 32) & 1 == 0));
-    for token in masked.chain(suppressed.iter().chain(sampling.banned.iter().flatten()).copied()) {
-        logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
-    }
-    let mut ranked = Vec::from_iter(0..logits.len());
-    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let mut token = ranked[0];
-    if sampling.temperature > 0.0 {
-        let weight =
-            |token: usize| (f64::from(logits[token] - logits[ranked[0]]) / f64::from(sampling.temperature)).exp();
-        // The first `count`, and those that equal the last of them.
-        let best =
-            |count: usize| &ranked[..ranked.partition_point(|&token| logits[token] >= logits[ranked[count - 1]])];
-        let kept = best(if sampling.top_k == 0 { ranked.len() } else { ranked.len().min(sampling.top_k as usize) });
-        let mut wanted = f64::from(sampling.top_p) * kept.iter().map(|&token| weight(token)).sum::<f64>();
-        let enough = kept.iter().position(|&token| {
-            wanted -= weight(token);
-            wanted <= 0.0
-        });
-        let kept =
-            enough.map_or(kept, |last| best(last + 1)).iter().filter(|&&t| weight(t) >= f64::from(sampling.min_p));
-        let wait = |token: usize| {
-            f64::from(Sampling::wait(Sampling::uniform(
-                sampling.key(position),
-                token as u32 + draw as u32 * Sampling::DRAW_STRIDE,
-            )))
-        };
-        token = kept.fold(token, |best, &t| if weight(t) / wait(t) > weight(best) / wait(best) { t } else { best });
-    }
-    let probability = softmax(logits.iter().map(|&logit| logit.into()).collect())[token];
-    Choice { token: token as u32, log_probability: probability.ln() as f32 }
 }
 
 fn sum_rows<'t>(width: usize, rows: impl Iterator<Item = (&'t Tensor, usize)>) -> Row {
