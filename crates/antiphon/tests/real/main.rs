@@ -3,10 +3,12 @@
 //! - `ANTIPHON_TEST_MOONSHINE`: a folder with Moonshine Tiny.
 //! - `ANTIPHON_TEST_WHISPER`: Whisper tiny, by alias, Hub id or folder.
 //! - `ANTIPHON_TEST_CHAT`: SmolLM2-135M-Instruct, by alias, Hub id or folder.
+//! - `ANTIPHON_TEST_MIMI`: kyutai/mimi, by alias, Hub id or folder.
 //! - `ANTIPHON_TEST_SPEECH`: a folder of LibriSpeech clips and reference transcripts; by default `../shared/speech`.
 
 mod accuracy;
 mod chat;
+mod codec;
 mod devices;
 mod faults;
 
