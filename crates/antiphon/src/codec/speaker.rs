@@ -21,7 +21,7 @@ impl Speaker {
         Ok(Self { model, runner })
     }
 
-    /// `samples` are at 24 kHz. They are read all at once, at about 3 MB a second.
+    /// `samples` are at 24 kHz. They pass through the model all at once, so memory grows with their length.
     pub fn embed(&mut self, samples: &[f32]) -> Result<Vec<f32>, Error> {
         if samples.len() < self.model.least_samples {
             let least = (1000 * self.model.least_samples).div_ceil(self.model.rate as usize);

@@ -27,7 +27,7 @@ pub struct Config {
     num_key_value_heads: Option<Count>,
     head_dim: Option<Count>,
     /// It counts the current row.
-    sliding_window: Size<{ 1 << 14 }>,
+    sliding_window: Option<Size<{ 1 << 14 }>>,
     #[serde(alias = "rms_norm_eps")]
     norm_eps: f32,
     hidden_act: Option<String>,
@@ -54,7 +54,7 @@ impl Default for Config {
             num_attention_heads: Size(8),
             num_key_value_heads: None,
             head_dim: None,
-            sliding_window: Size(250),
+            sliding_window: None,
             norm_eps: 1e-5,
             hidden_act: None,
             attention_bias: false,
@@ -124,7 +124,8 @@ impl Config {
     }
 
     fn attend<'b>(&self, module: &Module<'b>, style: Style, x: Value<'b>) -> Value<'b> {
-        let (heads, back) = (self.heads(), self.sliding_window.0 - 1);
+        let usual_window = if style == Style::Qwen3Tts { 72 } else { 250 };
+        let (heads, back) = (self.heads(), self.sliding_window.map_or(usual_window, |window| window.0) - 1);
         let (pairing, [query, keys, values]) = if style == Style::Mimi(Layout::Moshi) {
             let width = heads.query * heads.dim;
             let stacked = Matrix::new(module.tensor("in_proj_weight", &[3 * width, x.width()]));
