@@ -36,7 +36,10 @@ pub use antiphon_audio::{AudioFormat, AudioWriter, Player, SPEECH_RATE, check_wr
 pub use antiphon_graph::ExpertCounts;
 pub use antiphon_text::{Message, Role, Tool, ToolCall};
 pub use audio::Audio;
-pub use catalog::{DEFAULT_CHAT_MODEL, DEFAULT_CODEC_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Download, Job, KNOWN_MODELS, KnownModel};
+pub use catalog::{
+    DEFAULT_CHAT_MODEL, DEFAULT_CODEC_MODEL, DEFAULT_SPEECH_MODEL, DEFAULT_TRANSCRIPTION_MODEL, Download, Job,
+    KNOWN_MODELS, KnownModel,
+};
 pub use chat::{Adapter, ChatEvent, ChatModel, ChatOptions, Finish, MAX_PROMPTS, Reply, Route, SamplingOptions};
 pub use codec::{Codec, Codes, Decoder, Encoded, Encoder};
 pub use depth::DepthDecoder;

@@ -23,7 +23,7 @@ pub(super) enum Token {
 
 /// Chinese, Japanese and Korean, with their punctuation.
 pub(super) fn is_wide(character: char) -> bool {
-    matches!(character, '\u{2e80}'..='\u{d7af}' | '\u{f900}'..='\u{faff}' | '\u{ff00}'..='\u{ffef}' | '\u{20000}'..='\u{3ffff}')
+    matches!(u32::from(character), 0x2e80..=0xd7af | 0xf900..=0xfaff | 0xff00..=0xffef | 0x20000..=0x3ffff)
 }
 
 #[derive(Default)]
