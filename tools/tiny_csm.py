@@ -28,10 +28,12 @@ SENTENCES = [
 SAMPLES = Path(__file__).parent.parent / "samples"
 RATE = 24_000
 CODEBOOKS = 32
-STEPS = 120
+MOST_STEPS = 600
 # Each sentence is learned alone, and after any one or two of them.
 CONTEXTS = [turns for count in range(3) for turns in itertools.product(range(len(SENTENCES)), repeat=count)]
-# By how much each right logit leads in the end. At the default temperature, a rival wins one draw in e^44.
+# Training ends when each right logit leads by this, which is enough to survive 8-bit weights.
+TRAINED_LEAD = 3
+# By how much each right logit leads once the heads are scaled. By default, a rival wins one draw in e^44.
 LEAD = 40
 IGNORED = -100
 SPECIAL = ["<|begin_of_text|>", "<|end_of_text|>", "<|AUDIO|>", "<|audio_eos|>"]
@@ -103,31 +105,14 @@ def run(model: Any, conversations: list[list[Turn]]) -> tuple[Any, torch.Tensor]
     return model(inputs_embeds=pad(inputs, batch_first=True), labels=padded, use_cache=False), padded
 
 
-def train(model: Any, turns: list[Turn]) -> None:
-    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.Adam(learned, betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, STEPS, pct_start=0.1, cycle_momentum=False)
-    for step in range(STEPS):
-        contexts = [random.choice(CONTEXTS) if random.random() < 0.7 else () for _ in turns]
-        batch = [[*(turns[index] for index in context), turn] for context, turn in zip(contexts, turns, strict=True)]
-        loss = run(model, batch)[0].loss
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(learned, 1.0)
-        optimizer.step()
-        schedule.step()
-        if step % 25 == 0:
-            print(f"step {step} of {STEPS}: loss {loss.item():.4f}", file=sys.stderr)
-
-
 def least_lead(logits: torch.Tensor, labels: torch.Tensor) -> float:
     right = logits.gather(-1, labels[..., None])
     return float((right - logits.scatter(-1, labels[..., None], -torch.inf).amax(-1, keepdim=True)).min())
 
 
 @torch.no_grad()
-def sharpen(model: Any, turns: list[Turn]) -> None:
-    """Scales the heads until sampling can only give the likeliest code, which must be the right one everywhere."""
+def lead(model: Any, turns: list[Turn]) -> float:
+    """The least by which a right code leads, over every code of every sentence in every context."""
     leads = []
     for context in CONTEXTS:
         outputs, labels = run(model, [[*(turns[index] for index in context), turn] for turn in turns])
@@ -135,12 +120,28 @@ def sharpen(model: Any, turns: list[Turn]) -> None:
         frames = labels[:, 1:][spoken]
         leads.append(least_lead(outputs.logits[:, :-1][spoken], frames[:, 0]))
         leads.append(least_lead(outputs.depth_decoder_logits, frames[:, 1:]))
-    print(f"the right code leads by at least {min(leads):.2f}", file=sys.stderr)
-    # A smaller lead might not survive 8-bit weights.
-    if min(leads) < 1:
-        sys.exit("the model has not learned its sentences")
-    for head in (model.lm_head, model.depth_decoder.codebooks_head):
-        head.weight *= LEAD / min(leads)
+    return min(leads)
+
+
+def train(model: Any, turns: list[Turn]) -> float:
+    """Returns the lead that it reached."""
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(learned, 0.01, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 15, 50 / (step + 1), 1))
+    for step in range(1, MOST_STEPS + 1):
+        contexts = [random.choice(CONTEXTS) if random.random() < 0.8 else () for _ in turns]
+        batch = [[*(turns[index] for index in context), turn] for context, turn in zip(contexts, turns, strict=True)]
+        optimizer.zero_grad()
+        run(model, batch)[0].loss.backward()
+        torch.nn.utils.clip_grad_norm_(learned, 1.0)
+        optimizer.step()
+        schedule.step()
+        if step >= 100 and step % 25 == 0:
+            reached: float = lead(model, turns)
+            print(f"after {step} steps, the right code leads by at least {reached:.2f}", file=sys.stderr)
+            if reached >= TRAINED_LEAD:
+                return reached
+    sys.exit("the model has not learned its sentences")
 
 
 def main(folder: Path) -> None:
@@ -157,8 +158,9 @@ def main(folder: Path) -> None:
         ids = torch.tensor(tokenizer(f"[0]{sentence}").input_ids)
         turns.append((ids, torch.cat([frames, torch.zeros_like(frames[:1])])))
     model = untrained(tokenizer, mimi)
-    train(model, turns)
-    sharpen(model, turns)
+    scale = LEAD / train(model, turns)
+    for head in (model.lm_head, model.depth_decoder.codebooks_head):
+        head.weight.data *= scale
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     stamp.write_text(version)
