@@ -1,6 +1,13 @@
 //! One named array, readable as f32 whatever its storage.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use crate::{BLOCK, Block, Coding, Error, encoding::Encoding, mapped::MappedFile, seeded::Seeded};
 
@@ -8,19 +15,18 @@ type FillRow = dyn Fn(usize, &mut [f32]) + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Storage {
-    Mapped {
-        file: Arc<MappedFile>,
-        offset: usize,
-        encoding: Encoding,
-    },
+    Mapped { file: Arc<MappedFile>, offset: usize, encoding: Encoding },
     Seeded(Seeded),
     SeededBlocks(Seeded, Coding),
-    /// `source` is the one row of another tensor that all of these are spread over, if there is such a row.
-    Computed {
-        row_len: usize,
-        row: Arc<FillRow>,
-        source: Option<Arc<(Tensor, usize)>>,
-    },
+    Computed { row_len: usize, row: Arc<FillRow>, source: Option<Arc<Spread>> },
+}
+
+/// The matrix of a stack that a computed tensor comes from, when each of its rows touches every page of that.
+pub(crate) struct Spread {
+    stack: Tensor,
+    index: usize,
+    /// How many of the computed rows have been released.
+    released: AtomicUsize,
 }
 
 /// A handle on a row-major array. Clones share the data, and tensors are equal when their names are.
@@ -62,7 +68,8 @@ impl Tensor {
             }
             _ => out.chunks_mut(1).enumerate().for_each(|(row, out)| stack.read(first + row * columns + column, out)),
         });
-        let storage = Storage::Computed { row_len: rows, row, source: Some(Arc::new((self.clone(), index))) };
+        let source = Spread { stack: self.clone(), index, released: AtomicUsize::new(0) };
+        let storage = Storage::Computed { row_len: rows, row, source: Some(Arc::new(source)) };
         Self::new(&format!("{}.{index}", self.name), &[columns, rows], storage)
     }
 
@@ -155,16 +162,16 @@ impl Tensor {
 
     /// Stops counting the file pages behind `rows` as this process's memory. They can still be read.
     pub fn release(&self, rows: Range<usize>) {
-        if let Some((file, bytes)) = self.stored(rows) {
+        if let Storage::Computed { source: Some(source), .. } = &self.storage {
+            if source.released.fetch_add(rows.len(), Ordering::Relaxed) + rows.len() >= self.shape[0] {
+                source.stack.release(source.index..source.index + 1);
+            }
+        } else if let Some((file, bytes)) = self.stored(rows) {
             file.release(bytes);
         }
     }
 
     fn stored(&self, rows: Range<usize>) -> Option<(&MappedFile, Range<usize>)> {
-        if let Storage::Computed { source: Some(source), .. } = &self.storage {
-            // Each row touches every page, so no pages belong to only some of them.
-            return source.0.stored(source.1..source.1 + 1).filter(|_| rows.len() == self.shape[0]);
-        }
         let Storage::Mapped { file, offset, encoding } = &self.storage else { return None };
         let position = |row| offset + encoding.bytes(row * self.row_len());
         Some((file, position(rows.start)..position(rows.end)))
