@@ -19,6 +19,8 @@ pub mod attend;
 pub mod choose;
 pub mod cube;
 pub mod delta;
+pub mod delta_prompt;
+pub mod delta_step;
 pub mod entries;
 pub mod experts;
 pub mod flash;
@@ -112,9 +114,9 @@ pub enum Kernel {
     Attend(attend::Attend),
     Merge(heads::Results),
     Flash(heads::Attention),
-    DeltaStep(delta::Step),
+    DeltaStep(delta_step::Step),
     Convolve(delta::Layer),
-    Scan(delta::Scan),
+    Scan(delta_prompt::Scan),
     Finish(delta::Layer),
     Route(experts::Route),
     Group(experts::Routes),
@@ -164,7 +166,9 @@ impl Kernel {
             Self::Strip(spec) => 32 * spec.planes,
             Self::Gemm(spec) => spec.tile.units,
             Self::Attend(spec) => spec.units(),
-            Self::DeltaStep(delta::Step { teams, .. }) | Self::Scan(delta::Scan { teams, .. }) => teams.units,
+            Self::DeltaStep(delta_step::Step { teams, .. }) | Self::Scan(delta_prompt::Scan { teams, .. }) => {
+                teams.units
+            }
             Self::Route(_) => experts::ROUTE_UNITS,
             Self::Choose(_) => choose::CHOOSE_UNITS,
             _ => cube::UNITS,
@@ -249,18 +253,20 @@ impl Kernel {
                 expand!(flash::flash::expand; spans, places, turns, gain, q, gates, cache, out; spec, hardware);
             }
             Self::DeltaStep(spec) => expand!(
-                delta::step::expand;
+                delta_step::step::expand;
                 spans, places, mixed, decays, strengths, taps, rates, biases, history, gates, gain, matrices, out;
                 spec, hardware
             ),
             Self::Convolve(spec) => expand!(
-                delta::convolve::expand;
+                delta_prompt::convolve::expand;
                 spans, places, mixed, decays, strengths, taps, rates, biases, history, records;
                 spec, hardware
             ),
-            Self::Scan(spec) => expand!(delta::scan::expand; spans, places, records, matrices, out; spec, hardware),
+            Self::Scan(spec) => {
+                expand!(delta_prompt::scan::expand; spans, places, records, matrices, out; spec, hardware)
+            }
             Self::Finish(spec) => {
-                expand!(delta::finish::expand; spans, places, mixed, history, gates, gain, out; spec, hardware);
+                expand!(delta_prompt::finish::expand; spans, places, mixed, history, gates, gain, out; spec, hardware);
             }
             Self::Route(spec) => expand!(experts::route::expand; spans, logits, out; spec, hardware),
             Self::Group(spec) => expand!(experts::group::expand; visits, routes, groups, order; spec, hardware),

@@ -11,7 +11,9 @@ use crate::{
     kernels::{
         Hardware, Kernel, Real,
         cube::UNITS,
-        delta::{Layer, Scan, Sizes, Step, Teams},
+        delta::{Layer, Sizes, Teams},
+        delta_prompt::Scan,
+        delta_step::Step,
     },
     table::Section,
 };

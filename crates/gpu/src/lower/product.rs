@@ -29,7 +29,7 @@ const GEMV_ROWS: usize = 4;
 
 /// The most columns in a team of the row kernel, and the most registers that a unit fills from memory.
 const GEMV_COLUMNS: usize = 16;
-const GEMV_WORDS: usize = 96;
+const GEMV_WORDS: usize = 144;
 
 /// The multiplications for each core from which a tiled product is a long kernel.
 const LONG_WORK_PER_CORE: usize = 4 << 20;
