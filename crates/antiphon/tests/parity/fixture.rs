@@ -10,7 +10,7 @@ use antiphon_graph::conformance::relative_error;
 use antiphon_models::{ADAPTER_FILES, CONFIG_FILE, LanguageModel};
 use antiphon_weights::{Checkpoint, SINGLE_FILE, Tensor};
 use safetensors::{Dtype, tensor::TensorView};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -32,7 +32,6 @@ pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 #[derive(Deserialize)]
 pub struct Fixture {
-    #[serde(skip)]
     pub name: String,
     seed: u64,
     pub config: Value,
@@ -114,20 +113,32 @@ impl Written {
     }
 }
 
-impl Fixture {
-    fn parse(name: &str, text: &str) -> Self {
-        Self { name: name.into(), ..serde_json::from_str(text).unwrap() }
-    }
+/// A fixture, with `name` as one more of its fields.
+fn parse<T: DeserializeOwned>(name: &str, text: &str) -> T {
+    let mut fields: Value = serde_json::from_str(text).unwrap();
+    fields["name"] = name.into();
+    serde_json::from_value(fields).unwrap()
+}
 
+pub fn parse_named<T: DeserializeOwned>(tiny: &[(&str, &str)], name: &str) -> T {
+    parse(name, tiny.iter().find(|fixture| fixture.0 == name).unwrap().1)
+}
+
+/// The file that `variable` names, or else all the `tiny` fixtures.
+pub fn parse_all<T: DeserializeOwned>(tiny: &[(&str, &str)], variable: &str) -> Vec<T> {
+    match env::var(variable) {
+        Ok(path) => vec![parse(&path, &fs::read_to_string(&path).unwrap())],
+        Err(_) => tiny.iter().map(|(name, text)| parse(name, text)).collect(),
+    }
+}
+
+impl Fixture {
     pub fn named(name: &str) -> Self {
-        Self::parse(name, TINY.iter().find(|fixture| fixture.0 == name).unwrap().1)
+        parse_named(&TINY, name)
     }
 
     pub fn all() -> Vec<Self> {
-        match env::var("ANTIPHON_PARITY_FIXTURE") {
-            Ok(path) => vec![Self::parse(&path, &fs::read_to_string(&path).unwrap())],
-            Err(_) => TINY.map(|(name, text)| Self::parse(name, text)).into(),
-        }
+        parse_all(&TINY, "ANTIPHON_PARITY_FIXTURE")
     }
 
     pub fn family(&self) -> &str {

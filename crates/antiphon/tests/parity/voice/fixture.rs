@@ -1,6 +1,6 @@
 //! Random speech models, what their references say with them, and the forms that they take on disk.
 
-use std::{collections::BTreeMap, env, fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use antiphon_models::{CODEC_FOLDER, CONFIG_FILE, CodecModel, Coder, Family, SpeakerEncoder, VoiceModel};
 use antiphon_text::Tokenizer;
@@ -8,7 +8,7 @@ use antiphon_weights::{Checkpoint, SINGLE_FILE};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::fixture::{Edit, Tensors, Thinned, Written, seeded_values, write_tensors};
+use crate::fixture::{Edit, Tensors, Thinned, Written, parse_all, parse_named, seeded_values, write_tensors};
 
 const TINY: [(&str, &str); 6] = [
     ("csm", include_str!("../data/voice/csm.json")),
@@ -21,7 +21,6 @@ const TINY: [(&str, &str); 6] = [
 
 #[derive(Deserialize)]
 pub struct Fixture {
-    #[serde(skip)]
     pub name: String,
     pub seed: u64,
     edits: Vec<Edit>,
@@ -99,19 +98,12 @@ impl Model {
 }
 
 impl Fixture {
-    fn parse(name: &str, text: &str) -> Self {
-        Self { name: name.into(), ..serde_json::from_str(text).unwrap() }
-    }
-
     pub fn named(name: &str) -> Self {
-        Self::parse(name, TINY.iter().find(|fixture| fixture.0 == name).unwrap().1)
+        parse_named(&TINY, name)
     }
 
     pub fn all() -> Vec<Self> {
-        match env::var("ANTIPHON_PARITY_VOICE") {
-            Ok(path) => vec![Self::parse(&path, &fs::read_to_string(&path).unwrap())],
-            Err(_) => TINY.map(|(name, text)| Self::parse(name, text)).into(),
-        }
+        parse_all(&TINY, "ANTIPHON_PARITY_VOICE")
     }
 
     pub fn write_configs(&self) -> Written {
