@@ -14,6 +14,8 @@ const MEGABYTE: u64 = 1 << 20;
 const SLACK: u64 = 32 * MEGABYTE;
 /// A shorter context than this is of no use.
 const LEAST_CONTEXT: u64 = 512;
+/// Shorter chunks of a prompt than this would save little memory, and cost much time.
+const LEAST_ROWS: usize = 32;
 /// A model whose experts leave room for this many tokens is loaded whole, when no budget is given.
 const USUAL_CONTEXT: u64 = 8192;
 
@@ -115,8 +117,16 @@ fn available() -> Option<u64> {
     Some(system.available_memory().min(contained)).filter(|&bytes| bytes > 0)
 }
 
-/// Bounds the expert cache of `plan` if it must, and returns how much of `context` fits. Prompts come in chunks of
-/// `rows`. On a CPU a `budget` is for the whole process, and on a GPU for the model's share of the device.
+/// How a model fits.
+pub(crate) struct Fit {
+    /// The tokens of context.
+    pub context: usize,
+    /// The most rows in a call: a power of two, so that a CPU rounds a prompt as it would without a budget.
+    pub rows: usize,
+}
+
+/// Bounds the expert cache of `plan` if it must, and finds how much of `context` fits. On a CPU a `budget` is for the
+/// whole process, and on a GPU for the model's share of the device.
 ///
 /// Without a budget, free memory is only an estimate, so a model is never refused for it.
 pub(crate) fn fit(
@@ -125,30 +135,37 @@ pub(crate) fn fit(
     precision: Precision,
     budget: Option<u64>,
     context: usize,
-    rows: usize,
-) -> Result<usize, Error> {
+) -> Result<Fit, Error> {
     let on_cpu = device.device == Device::Cpu;
-    let (needs, wanted) = (Needs::of(plan, on_cpu, precision, rows), context as u64);
-    let (slots, context) = if let Some(budget) = budget {
-        let taken = if on_cpu { in_use() } else { 0 };
-        needs.share(budget.saturating_sub(taken), wanted).map_err(|least| {
+    let (usual, wanted) = (Needs::of(plan, on_cpu, precision, device.most_rows()), context as u64);
+    let taken = if on_cpu && budget.is_some() { in_use() } else { 0 };
+    let shortage = || {
+        let free = (usual.experts > 0).then(|| if on_cpu { available() } else { device.memory_bytes })??;
+        Some(free / 10 * 9).filter(|&room| room < usual.total(usual.experts, wanted.min(USUAL_CONTEXT)))
+    };
+    let Some(room) = budget.map(|budget| budget.saturating_sub(taken)).or_else(shortage) else {
+        return Ok(Fit { context, rows: device.most_rows() });
+    };
+
+    // Shorter chunks of a prompt keep its buffers to an eighth of the room, or less if they must.
+    let mut rows = device.most_rows();
+    let fits = |rows| Needs::of(plan, on_cpu, precision, rows).share(room, wanted).is_ok();
+    while rows > LEAST_ROWS && (4 * scratch_values(plan, rows) as u64 > room / 8 || !fits(rows)) {
+        rows /= 2;
+    }
+    let needs = Needs::of(plan, on_cpu, precision, rows);
+    let (slots, context) = match (needs.share(room, wanted), budget) {
+        (Ok(shares), _) => shares,
+        (Err(_), None) => (Some(needs.least_slots), wanted),
+        (Err(least), Some(budget)) => {
             let (budget, least) = (budget / MEGABYTE, (least + taken).div_ceil(MEGABYTE));
-            Error::Options(format!(
+            return Err(Error::Options(format!(
                 "a memory budget of {budget} MiB is too small: this model needs at least {least} MiB"
-            ))
-        })?
-    } else {
-        let free = (needs.experts > 0).then(|| if on_cpu { available() } else { device.memory_bytes }).flatten();
-        match free
-            .map(|free| free / 10 * 9)
-            .filter(|&room| room < needs.total(needs.experts, wanted.min(USUAL_CONTEXT)))
-        {
-            Some(room) => needs.share(room, wanted).unwrap_or((Some(needs.least_slots), wanted)),
-            None => (None, wanted),
+            )));
         }
     };
     plan.expert_slots = slots.map(|slots| slots as usize);
-    Ok(context as usize)
+    Ok(Fit { context: context as usize, rows: 1 << rows.min(plan.most_rows()).ilog2() })
 }
 
 #[cfg(test)]

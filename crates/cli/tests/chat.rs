@@ -120,14 +120,17 @@ fn a_model_of_three_times_the_budget_stays_within_it_and_says_the_same() {
     let folder = home.0.path().join("large");
     tiny::with_experts(&folder, "qwen3_5_moe", [256, 2048]);
     assert!(fs::metadata(folder.join("model.safetensors")).unwrap().len() >= (3 * BUDGET_MIB) << 20);
-    let [resident, bounded] = [String::new(), format!(" --memory-budget {BUDGET_MIB}MiB")].map(|budget| {
-        let chat = "chat -m large --device cpu --precision f32 --threads 2 --seed 1 --max-tokens 200 --timings";
-        let run = home.run(&format!("{chat}{budget}"), "Tell me a long story. ".repeat(5));
-        assert_eq!(run.status, 0, "{}", run.err);
-        (run.out, serde_json::from_str::<Value>(run.err.lines().last().unwrap()).unwrap())
+    let [[resident, bounded], [quantised, quantised_bounded]] = ["f32", "int8"].map(|precision| {
+        [String::new(), format!(" --memory-budget {BUDGET_MIB}MiB")].map(|budget| {
+            let chat = "chat -m large --device cpu --threads 2 --seed 1 --max-tokens 200 --timings --precision";
+            let run = home.run(&format!("{chat} {precision}{budget}"), "Tell me a long story. ".repeat(20));
+            assert_eq!(run.status, 0, "{}", run.err);
+            (run.out, serde_json::from_str::<Value>(run.err.lines().last().unwrap()).unwrap())
+        })
     });
     let count = |timings: &Value, key: &str| timings[key].as_u64().unwrap();
-    assert_eq!(bounded.0, resident.0);
+    assert_eq!((&bounded.0, &quantised_bounded.0), (&resident.0, &quantised.0));
+    assert!(count(&quantised_bounded.1, "expert_misses") > 0);
     assert!(count(&resident.1, "peak_rss_mb") > 3 * BUDGET_MIB, "{}", resident.1);
     assert!(count(&bounded.1, "peak_rss_mb") < BUDGET_MIB, "{}", bounded.1);
     // The budget could hold 170 of the 512 experts at most, so some were evicted.

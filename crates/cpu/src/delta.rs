@@ -23,7 +23,6 @@ use antiphon_graph::{
 use crate::{
     backend::{Context, Scratch},
     math::{activate, dot, pairwise, sigmoid},
-    multiply::ROW_GROUP,
     panels::{Aligned, Panels},
     simd::{Floats, Simd},
     team::{Team, Tile},
@@ -31,8 +30,9 @@ use crate::{
 
 type Delta = antiphon_graph::Delta<View, VectorId>;
 
-/// Rows in a chunk. The sums within one grow with its square.
-const CHUNK: usize = ROW_GROUP;
+/// Rows in a chunk. The sums within one grow with its square. A prompt that is cut at multiples of this is rounded
+/// exactly as it would be whole.
+const CHUNK: usize = 8;
 /// A decay below this is taken as zero, which keeps slow subnormal numbers out of the state.
 const FORGOTTEN: f32 = 1e-12;
 

@@ -25,7 +25,7 @@ pub const FORMATS: [Format; 2 + Coding::ALL.len()] = {
     formats
 };
 
-/// How far ahead weights are requested from memory, in words.
+/// How far ahead weights are requested from memory, in words, over all streams.
 const PREFETCH_WORDS: usize = 512;
 const LINE_WORDS: usize = 16;
 
@@ -53,11 +53,10 @@ impl<S: Simd, const FORMAT: usize> Tile<'_, S, FORMAT> {
         for (at, leading) in (0..floats[0].len().max(blocks[0].len())).zip(panels[0].chunks_exact(unit_words)) {
             for (stream, totals) in totals.iter_mut().enumerate() {
                 let unit = if stream == 0 { leading } else { &panels[stream][at * unit_words..][..unit_words] };
-                // Requests slow down several streams, which the processor follows by itself. Later tiles find the
-                // panel in cache, but for floats that test would cost more than the request.
-                if PANELS == 1 && (self.first == 0 || !is_integer(format)) {
+                // Later tiles find the panel in cache, but for floats the test would cost more than the request.
+                if (PANELS == 1 || S::PREFETCHES_STREAMS) && (self.first == 0 || !is_integer(format)) {
                     for line in (0..unit_words).step_by(LINE_WORDS) {
-                        simd.isa().i32().prefetch(unit.as_ptr().wrapping_add(PREFETCH_WORDS + line));
+                        simd.isa().i32().prefetch(unit.as_ptr().wrapping_add(PREFETCH_WORDS / PANELS + line));
                     }
                 }
                 match format {

@@ -62,11 +62,11 @@ impl ChatModel {
 /// Puts the weights on the device. Also gives the context that fits.
 fn start(engine: &Engine, model: &LanguageModel, device: &DeviceInfo) -> Result<(Runner, usize), Error> {
     let (mut plan, wanted) = (Plan::new(&model.graph), engine.context.unwrap_or(model.context));
-    let (format, rows) = (device.weight_format(engine.precision), device.most_rows());
-    let context = budget::fit(&mut plan, device, format, engine.memory_budget, wanted, rows)?;
+    let format = device.weight_format(engine.precision);
+    let budget::Fit { context, rows } = budget::fit(&mut plan, device, format, engine.memory_budget, wanted)?;
     if context < wanted && engine.context.is_some() {
         return Err(Error::Device(format!("there is memory for a context of {context} tokens, not {wanted}")));
     }
     let session = Session::new(&model.graph, device.load(&plan, engine.precision, engine.threads)?);
-    Ok((Runner::new(session, rows.min(plan.most_rows())), context))
+    Ok((Runner::new(session, rows), context))
 }

@@ -31,6 +31,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const WEIGHT_ZERO: i32;
     /// Whether a lane of `dot` is two wrapping 16-bit sums, which limits how blocks are scaled.
     const SUMS_IN_16_BITS: bool = false;
+    /// Whether a product that reads several streams of weights should request them ahead.
+    const PREFETCHES_STREAMS: bool = true;
 
     fn isa(self) -> Self::Isa;
     fn narrow(self) -> Self::Narrow;

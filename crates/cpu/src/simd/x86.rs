@@ -26,6 +26,8 @@ impl Simd for Avx2 {
     const INTEGER_ROWS: usize = 4;
     const WEIGHT_ZERO: i32 = 128;
     const SUMS_IN_16_BITS: bool = true;
+    // The requests cost Zen 3 a fifth of its bandwidth, where they gain a Xeon with AVX-512 a seventh.
+    const PREFETCHES_STREAMS: bool = false;
 
     #[inline(always)]
     fn isa(self) -> Avx2Isa {
