@@ -1,5 +1,7 @@
 //! Fitting a model into memory: how many experts stay loaded, and how long a context can be.
 
+use std::ops::RangeInclusive;
+
 use antiphon_graph::{
     Format, Gather, Matrix, Plan, Precision, SpaceId,
     plan::{Step, WeightId},
@@ -69,9 +71,9 @@ impl Needs {
         self.fixed + slots * self.slot + context * self.token
     }
 
-    /// The slots, if fewer than all, and the context that fit in `room`; or the least room that would do.
-    fn share(self, room: u64, context: u64) -> Result<(Option<u64>, u64), u64> {
-        let least_context = context.min(LEAST_CONTEXT);
+    /// The slots, if fewer than all, and the part of `contexts` that fit in `room`; or the least room that would do.
+    fn share(self, room: u64, contexts: &RangeInclusive<u64>) -> Result<(Option<u64>, u64), u64> {
+        let (least_context, context) = (*contexts.start(), *contexts.end());
         let spare = room.checked_sub(self.total(self.least_slots, least_context));
         let spare = spare.ok_or(self.total(self.least_slots, least_context))?;
         // Experts make it fast, so they get a layer's worth and three quarters of the rest. The context gets what is left.
@@ -125,8 +127,8 @@ pub(crate) struct Fit {
     pub rows: usize,
 }
 
-/// Bounds the expert cache of `plan` if it must, and finds how much of `context` fits. On a CPU a `budget` is for the
-/// whole process, and on a GPU for the model's share of the device.
+/// Bounds the expert cache of `plan` if it must, and finds how much of `context` fits: all, if it `is_required`. On a
+/// CPU a `budget` is for the whole process, and on a GPU for the model's share of the device.
 ///
 /// Without a budget, free memory is only an estimate, so a model is never refused for it.
 pub(crate) fn fit(
@@ -135,6 +137,7 @@ pub(crate) fn fit(
     precision: Precision,
     budget: Option<u64>,
     context: usize,
+    is_required: bool,
 ) -> Result<Fit, Error> {
     let on_cpu = device.device == Device::Cpu;
     let (usual, wanted) = (Needs::of(plan, on_cpu, precision, device.most_rows()), context as u64);
@@ -149,12 +152,13 @@ pub(crate) fn fit(
 
     // Shorter chunks of a prompt keep its buffers to an eighth of the room, or less if they must.
     let mut rows = device.most_rows();
-    let fits = |rows| Needs::of(plan, on_cpu, precision, rows).share(room, wanted).is_ok();
+    let contexts = if is_required { wanted } else { wanted.min(LEAST_CONTEXT) }..=wanted;
+    let fits = |rows| Needs::of(plan, on_cpu, precision, rows).share(room, &contexts).is_ok();
     while rows > LEAST_ROWS && (4 * scratch_values(plan, rows) as u64 > room / 8 || !fits(rows)) {
         rows /= 2;
     }
     let needs = Needs::of(plan, on_cpu, precision, rows);
-    let (slots, context) = match (needs.share(room, wanted), budget) {
+    let (slots, context) = match (needs.share(room, &contexts), budget) {
         (Ok(shares), _) => shares,
         (Err(_), None) => (Some(needs.least_slots), wanted),
         (Err(least), Some(budget)) => {
@@ -187,15 +191,16 @@ mod tests {
                 token: rng.u64(1..300),
             };
             let (room, wanted) = (rng.u64(..1 << 23), rng.u64(1..20_000));
-            match needs.share(room, wanted) {
+            let contexts = rng.u64(1..=wanted)..=wanted;
+            match needs.share(room, &contexts) {
                 Ok((slots, context)) => {
                     let slots = slots.unwrap_or(experts);
                     assert!(needs.total(slots, context) <= room && slots >= least_slots, "{needs:?}");
-                    assert!((wanted.min(LEAST_CONTEXT)..=wanted).contains(&context), "{needs:?}");
+                    assert!(contexts.contains(&context), "{needs:?}");
                     assert!(context == wanted || needs.total(slots, context + 1) > room, "{needs:?}");
                     assert!(slots == experts || needs.total(slots + 1, wanted) > room, "{needs:?}");
                 }
-                Err(least) => assert!(least > room && needs.share(least, wanted).is_ok(), "{needs:?}"),
+                Err(least) => assert!(least > room && needs.share(least, &contexts).is_ok(), "{needs:?}"),
             }
         }
     }

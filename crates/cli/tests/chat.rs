@@ -120,10 +120,13 @@ fn a_model_of_three_times_the_budget_stays_within_it_and_says_the_same() {
     let folder = home.0.path().join("large");
     tiny::with_experts(&folder, "qwen3_5_moe", [256, 2048]);
     assert!(fs::metadata(folder.join("model.safetensors")).unwrap().len() >= (3 * BUDGET_MIB) << 20);
+    // Varied text reaches many experts.
+    let prompt: String = (0..900).map(|at| char::from(b'!' + (at * at / 7 % 94u32) as u8)).collect();
     let [[resident, bounded], [quantised, quantised_bounded]] = ["f32", "int8"].map(|precision| {
         [String::new(), format!(" --memory-budget {BUDGET_MIB}MiB")].map(|budget| {
-            let chat = "chat -m large --device cpu --threads 2 --seed 1 --max-tokens 200 --timings --precision";
-            let run = home.run(&format!("{chat} {precision}{budget}"), "Tell me a long story. ".repeat(20));
+            let chat =
+                "chat -m large --device cpu --threads 2 --seed 1 --max-tokens 200 --context 1200 --timings --precision";
+            let run = home.run(&format!("{chat} {precision}{budget}"), &prompt);
             assert_eq!(run.status, 0, "{}", run.err);
             (run.out, serde_json::from_str::<Value>(run.err.lines().last().unwrap()).unwrap())
         })

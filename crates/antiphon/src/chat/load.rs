@@ -63,10 +63,8 @@ impl ChatModel {
 fn start(engine: &Engine, model: &LanguageModel, device: &DeviceInfo) -> Result<(Runner, usize), Error> {
     let (mut plan, wanted) = (Plan::new(&model.graph), engine.context.unwrap_or(model.context));
     let format = device.weight_format(engine.precision);
-    let budget::Fit { context, rows } = budget::fit(&mut plan, device, format, engine.memory_budget, wanted)?;
-    if context < wanted && engine.context.is_some() {
-        return Err(Error::Device(format!("there is memory for a context of {context} tokens, not {wanted}")));
-    }
+    let budget::Fit { context, rows } =
+        budget::fit(&mut plan, device, format, engine.memory_budget, wanted, engine.context.is_some())?;
     let session = Session::new(&model.graph, device.load(&plan, engine.precision, engine.threads)?);
     Ok((Runner::new(session, rows), context))
 }
